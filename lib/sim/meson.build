@@ -1,0 +1,1 @@
+sim_control_dep = declare_dependency(dependencies: base_dep)
