@@ -1,0 +1,1 @@
+mad_dep = declare_dependency(dependencies: ib_dep)

@@ -1,0 +1,33 @@
+// Queries for a node's subnet management agent. They need UmadConfig::smps.
+#pragma once
+
+#include "ibpmd/mad/attributes.hpp"
+
+namespace ibpmd::mad::smp {
+
+// The port to leave by at each hop, from our own node. Empty for that node itself.
+using Route = std::vector<std::uint8_t>;
+
+// For NodeInfo, NodeDescription, SwitchInfo and SmInfo; PortInfo, whose modifier is the port; and
+// PKeyTable, whose modifier is the block, plus a switch's port shifted left by 16.
+template <class Attribute>
+[[nodiscard]] Query<Attribute> get(Lid lid, std::uint32_t modifier = 0, std::uint64_t m_key = 0) {
+  return {{.to = Address{.lid = lid},
+           .mgmt_class = Class::kSmp,
+           .attribute = Attribute::kId,
+           .modifier = modifier,
+           .key = m_key},
+          read_attribute<Attribute>};
+}
+
+// The same by a directed route, which works without an SM.
+template <class Attribute>
+[[nodiscard]] Query<Attribute> get(Route route, std::uint32_t modifier = 0,
+                                   std::uint64_t m_key = 0) {
+  auto query = get<Attribute>(kPermissiveLid, modifier, m_key);
+  query.request.mgmt_class = Class::kDirectedSmp;
+  query.request.route = std::move(route);
+  return query;
+}
+
+}  // namespace ibpmd::mad::smp
