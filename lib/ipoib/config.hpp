@@ -1,0 +1,23 @@
+// What the user chose for one interface. It does not change while the interface lives.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "ibpmd/ib/types.hpp"
+#include "ibpmd/ipoib/address.hpp"
+
+namespace ibpmd::ipoib {
+
+struct Config {
+  Guid port_guid{};
+  PKey pkey = kDefaultPKey;  // Only the partition matters here, not the membership bit.
+  std::uint8_t id = 0;
+  std::vector<IpPrefix> addresses;  // To answer for.
+  std::vector<IpAddress> gateways;
+  std::vector<IpAddress> groups;
+  // Delete memberships at the SA. Safe only if nothing else uses IPoIB on this port.
+  bool leave_groups = false;
+};
+
+}  // namespace ibpmd::ipoib

@@ -1,0 +1,32 @@
+// What the ports of one process share. Each Interface may run on a thread of its own.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "ibpmd/ipoib/address.hpp"
+
+namespace ibpmd::ipoib {
+
+class Partition;
+
+// A process has one. It need not outlive the interfaces that were made with it.
+class Registry {
+ public:
+  Registry();
+
+  [[nodiscard]] std::shared_ptr<Partition> partition(PKey pkey);
+
+ private:
+  friend class Partition;
+  struct Shared {
+    std::mutex mutex;  // Guards every partition too. Nothing blocks while holding it.
+    std::map<std::uint16_t, std::weak_ptr<Partition>> partitions;
+  };
+
+  std::shared_ptr<Shared> shared_;
+};
+
+}  // namespace ibpmd::ipoib
