@@ -15,12 +15,18 @@ test_env = environment({
   'IBPMD_TEST_DATA': meson.project_source_root() / '..' / 'shared' / 'data',
 })
 
+test_dpdk_dep = dependency('libdpdk', include_type: 'system')
+
+subdir('support')
 subdir('base')
 subdir('ib')
 subdir('mad')
 subdir('ipoib')
 subdir('sim')
 subdir('driver')
+subdir('ethdev')
+subdir('recovery')
+subdir('guest')
 subdir('app')
 subdir('bench')
 subdir('e2e')

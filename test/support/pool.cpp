@@ -1,0 +1,78 @@
+#include "support/pool.hpp"
+
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+#include <rte_errno.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cstdlib>
+#include <stdexcept>
+#include <vector>
+
+namespace ibpmd::test {
+
+Pool::Pool(const PoolOptions& options) {
+  static std::atomic<unsigned> made{0};
+  pool_ = rte_pktmbuf_pool_create(fmt::format("test{}", made++).c_str(), options.mbufs,
+                                  options.cache, 0, options.buffer_size, SOCKET_ID_ANY);
+  if (pool_ == nullptr) {
+    throw std::runtime_error{fmt::format("creating a pool: {}", rte_strerror(rte_errno))};
+  }
+}
+
+Pool::~Pool() {
+  if (checked_ && !all_home()) {
+    ADD_FAILURE() << "mbufs were lost or freed twice; " << in_use() << " count as in use";
+    if (testing::UnitTest::GetInstance()->current_test_suite() == nullptr) std::abort();
+  }
+  rte_mempool_free(pool_);
+}
+
+bool Pool::all_home() const {
+  for (unsigned lcore = 0; lcore < RTE_MAX_LCORE; ++lcore) {
+    if (rte_mempool_cache* cache = rte_mempool_default_cache(pool_, lcore)) {
+      rte_mempool_cache_flush(cache, pool_);
+    }
+  }
+  // A count alone would let a double free hide a leak.
+  std::vector<void*> home(rte_mempool_ops_get_count(pool_));
+  if (home.size() != pool_->size ||
+      rte_mempool_generic_get(pool_, home.data(), home.size(), nullptr) != 0) {
+    return false;
+  }
+  rte_mempool_generic_put(pool_, home.data(), home.size(), nullptr);
+  std::ranges::sort(home);
+  return std::ranges::adjacent_find(home) == home.end();
+}
+
+rte_mbuf* Pool::mbuf(std::span<const std::uint8_t> frame) const {
+  rte_mbuf* head = nullptr;
+  do {
+    rte_mbuf* segment = rte_pktmbuf_alloc(pool_);
+    if (segment == nullptr) {
+      rte_pktmbuf_free(head);
+      throw std::runtime_error{"the pool is empty"};
+    }
+    const std::size_t length = std::min<std::size_t>(frame.size(), rte_pktmbuf_tailroom(segment));
+    std::ranges::copy(frame.first(length), rte_pktmbuf_append(segment, length));
+    frame = frame.subspan(length);
+    if (head == nullptr) {
+      head = segment;
+    } else {
+      rte_pktmbuf_chain(head, segment);
+    }
+  } while (!frame.empty());
+  return head;
+}
+
+Frame frame_of(const rte_mbuf* mbuf) {
+  Frame frame;
+  for (; mbuf != nullptr; mbuf = mbuf->next) {
+    const auto* data = rte_pktmbuf_mtod(mbuf, const std::uint8_t*);
+    frame.insert(frame.end(), data, data + mbuf->data_len);
+  }
+  return frame;
+}
+
+}  // namespace ibpmd::test
