@@ -1,0 +1,93 @@
+// The Toeplitz hash of an address pair and, optionally, a port pair.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#if defined(__x86_64__) && defined(__SSSE3__)
+#define IBPMD_CARRYLESS 1
+#include <tmmintrin.h>
+#endif
+
+namespace ibpmd::driver {
+
+// One thread may set the key while others hash. As on a NIC, a packet that is hashed at that
+// moment may see parts of both keys.
+class Toeplitz {
+ public:
+  static constexpr std::size_t kKeySize = 40;
+
+  enum class Method : std::uint8_t { tables, carryless };
+  [[nodiscard]] static Method best_method() noexcept;
+
+  explicit Toeplitz(Method method = best_method()) noexcept : method_{method} {}
+
+  void set_key(std::span<const std::uint8_t, kKeySize> key) noexcept;
+
+  // `addresses` has Length bytes: 8 or 32. `ports` is the next four bytes of input as they lie in
+  // memory; 0 gives the hash of the addresses alone.
+  template <unsigned Length>
+  [[nodiscard]] std::uint32_t hash(const std::uint8_t* addresses,
+                                   std::uint32_t ports) const noexcept {
+    static_assert(Length % 8 == 0 && Length + sizeof ports <= kInputSize);
+#ifdef IBPMD_CARRYLESS
+    if (method_ == Method::carryless) [[likely]] {
+      return multiply<Length>(addresses, ports);
+    }
+#endif
+    return look_up(addresses, Length, ports);
+  }
+
+ private:
+  static constexpr std::size_t kInputSize = kKeySize - 4;
+
+  [[nodiscard, gnu::pure]] std::uint32_t look_up(const std::uint8_t* addresses, unsigned length,
+                                                 std::uint32_t ports) const noexcept;
+
+#ifdef IBPMD_CARRYLESS
+  struct alignas(16) WindowPair {
+    std::array<std::atomic<std::uint64_t>, 2> halves{};
+  };
+
+  // Assembly, because the intrinsic cannot be inlined into code built for CPUs that lack it.
+  template <int Halves>
+  [[nodiscard]] static __m128i product(__m128i words, const WindowPair& windows) noexcept {
+#ifdef __AVX__
+    asm("vpclmulqdq %2, %1, %0, %0" : "+x"(words) : "m"(windows), "i"(Halves));
+#else
+    asm("pclmulqdq %2, %1, %0" : "+x"(words) : "m"(windows), "i"(Halves));
+#endif
+    return words;
+  }
+
+  // A big-endian input word times its window of the key, bit-reversed, has that word's share of
+  // the hash in bits 32 to 63, also bit-reversed.
+  template <unsigned Length>
+  [[nodiscard]] std::uint32_t multiply(const std::uint8_t* addresses,
+                                       std::uint32_t ports) const noexcept {
+    const __m128i spread = _mm_setr_epi8(3, 2, 1, 0, -1, -1, -1, -1, 7, 6, 5, 4, -1, -1, -1, -1);
+    __m128i sum = product<0x00>(_mm_cvtsi32_si128(static_cast<int>(__builtin_bswap32(ports))),
+                                windows_[Length / 8]);
+    for (unsigned pair = 0; pair < Length / 8; ++pair) {
+      const __m128i words = _mm_shuffle_epi8(_mm_loadu_si64(addresses + 8 * pair), spread);
+      sum ^= product<0x00>(words, windows_[pair]) ^ product<0x11>(words, windows_[pair]);
+    }
+    const __m128i nibble = _mm_set1_epi8(0x0f);
+    const __m128i reversed = _mm_setr_epi8(0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15);
+    sum = _mm_shuffle_epi8(_mm_slli_epi16(reversed, 4), sum & nibble) |
+          _mm_shuffle_epi8(reversed, _mm_srli_epi16(sum, 4) & nibble);
+    return static_cast<std::uint32_t>(__builtin_bswap64(_mm_cvtsi128_si64(sum)));
+  }
+
+  std::array<WindowPair, kKeySize / 8> windows_{};
+#endif
+
+  Method method_;
+  // The share of each value of each input byte. Filled only for Method::tables.
+  std::array<std::array<std::atomic<std::uint32_t>, 256>, kInputSize> shares_{};
+};
+
+}  // namespace ibpmd::driver

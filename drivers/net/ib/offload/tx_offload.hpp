@@ -1,0 +1,59 @@
+// Send checksums and TCP segmentation, in software. Nothing here writes to an mbuf.
+#pragma once
+
+#include <rte_ethdev.h>
+#include <rte_mbuf.h>
+
+#include <array>
+#include <cstdint>
+
+namespace ibpmd::driver {
+
+inline constexpr std::uint64_t kTxOffloads =
+    RTE_ETH_TX_OFFLOAD_IPV4_CKSUM | RTE_ETH_TX_OFFLOAD_UDP_CKSUM | RTE_ETH_TX_OFFLOAD_TCP_CKSUM |
+    RTE_ETH_TX_OFFLOAD_TCP_TSO | RTE_ETH_TX_OFFLOAD_MULTI_SEGS | RTE_ETH_TX_OFFLOAD_MBUF_FAST_FREE;
+
+// An mbuf with any of these ol_flags goes through OffloadedFrames.
+inline constexpr std::uint64_t kTxOffloadFlags =
+    RTE_MBUF_F_TX_IP_CKSUM | RTE_MBUF_F_TX_L4_MASK | RTE_MBUF_F_TX_TCP_SEG | RTE_MBUF_F_TX_UDP_SEG;
+
+// The frames that one mbuf stands for. The mbuf outlives this, and the lengths of its segments
+// add up to its pkt_len. Whatever its checksum fields hold is ignored.
+class OffloadedFrames {
+ public:
+  explicit OffloadedFrames(const rte_mbuf* packet) noexcept;
+
+  // Whether the flags are supported, and they and the header lengths agree with the packet.
+  // The rest is only for valid frames.
+  [[nodiscard]] bool valid() const noexcept { return count_ != 0; }
+  [[nodiscard]] unsigned count() const noexcept { return count_; }
+  [[nodiscard]] std::uint32_t longest() const noexcept { return header_length_ + step_; }
+
+  // Writes a whole Ethernet frame, of at most longest() bytes, and returns its length.
+  std::uint32_t write(unsigned index, std::uint8_t* out) const noexcept;
+
+ private:
+  // l3_len has 9 bits, and a TCP header at most 60 bytes.
+  static constexpr std::size_t kMaxHeaders = RTE_ETHER_HDR_LEN + 511 + 60;
+
+  [[nodiscard]] bool read_headers() noexcept;
+  [[nodiscard]] bool ip_header_agrees() const noexcept;
+  [[nodiscard]] bool plan_segments() noexcept;
+  [[nodiscard]] bool plan_one_frame() noexcept;
+  void number_segment(unsigned index, std::uint8_t* ip, std::uint32_t ip_length) const noexcept;
+  void finish_checksums(std::uint8_t* ip, std::uint32_t ip_length) const noexcept;
+
+  const rte_mbuf* packet_;
+  bool segmented_;
+  bool ipv4_ = false;
+  std::uint8_t protocol_ = 0;  // Whose checksum is wanted, or 0.
+  unsigned count_ = 0;
+  std::uint32_t header_length_ = 0;
+  std::uint32_t step_ = 0;  // The bytes that follow the headers in every frame but the last.
+  std::array<std::uint8_t, kMaxHeaders> headers_;
+};
+
+// For rte_eth_tx_prepare. It only checks, and sets rte_errno to ENOTSUP or EINVAL where it stops.
+std::uint16_t tx_prepare(void* queue, rte_mbuf** packets, std::uint16_t count) noexcept;
+
+}  // namespace ibpmd::driver
