@@ -26,7 +26,7 @@ class Rss {
 
   struct Hash {
     std::uint32_t value = 0;
-    bool valid = false;
+    std::uint32_t valid = 0;  // Not bool, which GCC packs beside the value with many shifts.
   };
 
   // Off: no hash is valid, and everything belongs to queue 0.
@@ -65,6 +65,10 @@ class Rss {
                           (ip[0] & RTE_IPV4_HDR_IHL_MASK) * RTE_IPV4_IHL_MULTIPLIER, length);
   }
 
+  // The same results as hash() on each, for much less where they are plain TCP or UDP over IPv4.
+  void hash_burst(const std::uint8_t* const* datagrams, const std::uint32_t* contiguous_lengths,
+                  unsigned count, Hash* hashes) const noexcept;
+
   [[nodiscard]] std::uint16_t queue_of(Hash hash) const noexcept {
     return hash.valid ? reta_[hash.value % kRetaSize].load(std::memory_order_relaxed) : 0;
   }
@@ -86,7 +90,7 @@ class Rss {
     } else if (fields == Fields::none) {
       return {};
     }
-    return {toeplitz_.hash<AddressBytes>(addresses, ports), true};
+    return {toeplitz_.hash<AddressBytes>(addresses, ports), 1};
   }
 
   [[nodiscard, gnu::pure]] Hash hash_ipv6(const std::uint8_t* ip,

@@ -16,12 +16,18 @@ Toeplitz::Method Toeplitz::best_method() noexcept {
 void Toeplitz::set_key(std::span<const std::uint8_t, kKeySize> key) noexcept {
 #ifdef IBPMD_CARRYLESS
   if (method_ == Method::carryless) {
-    for (std::size_t word = 0; word < kInputSize / 4; ++word) {
-      const auto window = load_be<std::uint64_t>(&key[4 * word]);
+    const auto reversed_window = [&](std::size_t start) {
+      const auto window = load_be<std::uint64_t>(&key[start]);
       std::uint64_t reversed = 0;
       for (unsigned bit = 0; bit < 64; ++bit) reversed = reversed << 1 | (window >> bit & 1);
-      windows_[word / 2].halves[word % 2].store(reversed << 1, std::memory_order_relaxed);
+      return reversed;
+    };
+    for (std::size_t word = 0; word < kInputSize / 4; ++word) {
+      windows_[word / 2].halves[word % 2].store(reversed_window(4 * word) << 1,
+                                                std::memory_order_relaxed);
     }
+    key_start_.halves[0].store(reversed_window(0), std::memory_order_relaxed);
+    key_start_.halves[1].store(reversed_window(8), std::memory_order_relaxed);
     return;
   }
 #endif

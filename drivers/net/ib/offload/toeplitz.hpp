@@ -41,6 +41,29 @@ class Toeplitz {
     return look_up(addresses, Length, ports);
   }
 
+  [[nodiscard]] Method method() const noexcept { return method_; }
+
+#ifdef IBPMD_CARRYLESS
+  // For Method::carryless: the hashes of 12 bytes at `offset` in each of four packets, which have
+  // 4 more to read. Two multiplications cover an input, at the price of shifts that the four share.
+  [[nodiscard]] __m128i hash_four(const std::uint8_t* const* packets,
+                                  unsigned offset) const noexcept {
+    const auto reversed_hash = [&](unsigned index) {  // In bits 31 to 62.
+      const __m128i words = _mm_shuffle_epi8(
+          _mm_loadu_si128(reinterpret_cast<const __m128i*>(packets[index] + offset)),
+          _mm_setr_epi8(7, 6, 5, 4, 3, 2, 1, 0, 11, 10, 9, 8, 7, 6, 5, 4));
+      return _mm_srli_si128(product<0x00>(words, key_start_), 4) ^ product<0x11>(words, key_start_);
+    };
+    const auto pair = [&](unsigned first) {
+      return _mm_castsi128_ps(
+          _mm_slli_epi64(_mm_unpacklo_epi64(reversed_hash(first), reversed_hash(first + 1)), 1));
+    };
+    const __m128i all = _mm_castps_si128(_mm_shuffle_ps(pair(0), pair(2), _MM_SHUFFLE(3, 1, 3, 1)));
+    return _mm_shuffle_epi8(mirror_each_byte(all),
+                            _mm_setr_epi8(3, 2, 1, 0, 7, 6, 5, 4, 11, 10, 9, 8, 15, 14, 13, 12));
+  }
+#endif
+
  private:
   static constexpr std::size_t kInputSize = kKeySize - 4;
 
@@ -63,6 +86,13 @@ class Toeplitz {
     return words;
   }
 
+  [[nodiscard]] static __m128i mirror_each_byte(__m128i bytes) noexcept {
+    const __m128i nibble = _mm_set1_epi8(0x0f);
+    const __m128i reversed = _mm_setr_epi8(0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15);
+    return _mm_shuffle_epi8(_mm_slli_epi16(reversed, 4), bytes & nibble) |
+           _mm_shuffle_epi8(reversed, _mm_srli_epi16(bytes, 4) & nibble);
+  }
+
   // A big-endian input word times its window of the key, bit-reversed, has that word's share of
   // the hash in bits 32 to 63, also bit-reversed.
   template <unsigned Length>
@@ -75,14 +105,11 @@ class Toeplitz {
       const __m128i words = _mm_shuffle_epi8(_mm_loadu_si64(addresses + 8 * pair), spread);
       sum ^= product<0x00>(words, windows_[pair]) ^ product<0x11>(words, windows_[pair]);
     }
-    const __m128i nibble = _mm_set1_epi8(0x0f);
-    const __m128i reversed = _mm_setr_epi8(0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15);
-    sum = _mm_shuffle_epi8(_mm_slli_epi16(reversed, 4), sum & nibble) |
-          _mm_shuffle_epi8(reversed, _mm_srli_epi16(sum, 4) & nibble);
-    return static_cast<std::uint32_t>(__builtin_bswap64(_mm_cvtsi128_si64(sum)));
+    return static_cast<std::uint32_t>(__builtin_bswap64(_mm_cvtsi128_si64(mirror_each_byte(sum))));
   }
 
   std::array<WindowPair, kKeySize / 8> windows_{};
+  WindowPair key_start_;  // The first 16 bytes, each half bit-reversed.
 #endif
 
   Method method_;
