@@ -13,9 +13,15 @@ test_env = environment({
   'IBPMD_BUILD_DIR': meson.project_build_root(),
   # Public captures and topologies. Tests that read them skip when the folder is absent.
   'IBPMD_TEST_DATA': meson.project_source_root() / '..' / 'shared' / 'data',
+  # The simulator's preload library comes before the sanitizer's runtime.
+  'ASAN_OPTIONS': 'verify_asan_link_order=0',
+  'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1',
 })
 
-test_dpdk_dep = dependency('libdpdk', include_type: 'system')
+# What a test that brings a subnet up loads or runs, beside what it links.
+test_needs = [get_variable('sim_targets', []), get_variable('net_ib_lib', [])]
+
+test_dpdk_dep = dpdk_dep
 
 subdir('support')
 subdir('base')

@@ -92,7 +92,9 @@ int supervise(char** argv, const Setup& setup) {
   up.insert(up.begin(), "up");
   int status = exit_status(spawn_sim(up, quiet.get()));
   if (status == 0) {
-    Words exec = {"exec", setup.host, "--", this_program()};
+    Words exec = {"exec", setup.host, "--"};
+    exec.insert(exec.end(), setup.wrapper.begin(), setup.wrapper.end());
+    exec.push_back(this_program());
     for (char** argument = argv + 1; *argument != nullptr; ++argument) exec.emplace_back(*argument);
     supervised = spawn_sim(exec, STDOUT_FILENO);
     if (interrupted) end_supervised(0);
@@ -109,7 +111,7 @@ std::string floating_lcores(unsigned count) {
   cpu_set_t allowed;
   sched_getaffinity(0, sizeof allowed, &allowed);
   std::string cpus;
-  for (int cpu = 0; cpu < RTE_MAX_LCORE; ++cpu) {
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
     if (CPU_ISSET(cpu, &allowed)) cpus += fmt::format("{}{}", cpus.empty() ? "" : ",", cpu);
   }
   return fmt::format("(0-{})@({})", count - 1, cpus);

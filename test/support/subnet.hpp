@@ -18,7 +18,8 @@ struct Setup {
   std::string host = "h1";                     // Where the program runs.
   unsigned lcores = 1;                         // Each may use any CPU.
   Words memory = {"--no-huge", "-m", "1024"};  // Untouched pages cost nothing.
-  Words eal{};                                 // More EAL arguments.
+  Words wrapper{};  // A command to run the program under, such as valgrind.
+  Words eal{};      // More EAL arguments.
 };
 
 // Brings the subnet up, runs this program again under `ibpmd-sim exec`, and takes the subnet down

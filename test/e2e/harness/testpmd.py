@@ -63,13 +63,14 @@ class Testpmd(DpdkProgram):
         self.cmd("set fwd rxonly")
         while sent < count:
             size = 1 if arrived and sent == 0 else min(batch, count - sent)
-            self.cmd(f"set burst {size}", "start tx_first 1", "stop")
+            self.cmd(f"set burst {size}", "start tx_first 1")
             sent += size
             if arrived:
                 self.wait_until(
                     lambda: arrived() - before >= sent,
                     lambda: f"{sent} packets to arrive; {arrived() - before} have",
                 )
+            self.stop()
         self.cmd("set burst 32")
 
     def ask_to_quit(self):

@@ -1,0 +1,80 @@
+"""lint_cpp.py BUILD FILE...: runs clang-tidy on C and C++ sources, and the headers that they use.
+
+Most of clang-tidy's time goes on library headers, so BUILD should be a unity build: it then reads
+them once for each target. A source that no target builds borrows the flags of its nearest one.
+"""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CLANG_TIDY = [
+    "clang-tidy",
+    "--quiet",
+    f"--config-file={ROOT / '.clang-tidy'}",
+    "--extra-arg=-Wno-error",  # Warnings are the compiler's job, and the flags are GCC's.
+]
+
+
+def tidy(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
+    command = [*CLANG_TIDY, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, check=False)
+
+
+def sees_through_unity_files() -> bool:
+    """To clang-tidy an included source is a header, and one wrong filter would hide them all."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "drivers/net/ib/flawed.cpp")
+        source.parent.mkdir(parents=True)
+        source.write_text("int* flawed() { return 0; }\n")
+        unity = Path(folder, "unity.cpp")
+        unity.write_text(f"#include<{source}>\n")
+        result = tidy(unity, "--")
+    return result.returncode != 0 and "modernize-use-nullptr" in result.stdout
+
+
+def sources_in(unit: Path) -> set[Path]:
+    if "-unity" not in unit.name:
+        return {unit}
+    return {Path(name).resolve() for name in re.findall(r"#include<(.+)>", unit.read_text())}
+
+
+def units_for(build: Path, sources: set[Path]) -> list[Path]:
+    """Translation units that cover `sources`, the largest first so that workers end together."""
+    entries = json.loads((build / "compile_commands.json").read_text())
+    built = {Path(entry["directory"], entry["file"]).resolve() for entry in entries}
+    contents = {unit: sources_in(unit) for unit in built if unit.exists()}
+    units, left = [], set(sources)
+    for unit in sorted(contents, key=lambda unit: (-len(contents[unit]), unit)):
+        if contents[unit] & left:
+            units.append(unit)
+            left -= contents[unit]
+    return units + sorted(left)
+
+
+def check(build: Path, unit: Path) -> bool:
+    start = time.monotonic()
+    result = tidy("-p", build, unit)
+    findings = result.stdout + result.stderr if result.returncode != 0 else ""
+    print(f"{time.monotonic() - start:4.0f} s  {unit.name}\n{findings}", end="", flush=True)
+    return result.returncode == 0
+
+
+def main(build: Path, sources: set[Path]) -> int:
+    if not sees_through_unity_files():
+        print("clang-tidy missed a planted flaw: check HeaderFilterRegex in .clang-tidy")
+        return 1
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        clean = list(pool.map(lambda unit: check(build, unit), units_for(build, sources)))
+    return 0 if clean and all(clean) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]), {Path(name).resolve() for name in sys.argv[2:]}))

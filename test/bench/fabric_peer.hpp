@@ -1,0 +1,52 @@
+// The far end for every InfiniBand subject: the least IPoIB host that can load one and check it.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "bench/subject.hpp"
+#include "bench/traffic.hpp"
+#include "bench/ud_endpoint.hpp"
+
+namespace ibpmd::bench {
+
+// While one exists, the simulated adapters work only when they are stepped.
+struct PausedDevices {
+  PausedDevices();
+  PausedDevices(const PausedDevices&) = delete;
+  PausedDevices& operator=(const PausedDevices&) = delete;
+  ~PausedDevices();
+};
+
+class FabricPeer {
+ public:
+  using Work = std::function<void()>;
+
+  explicit FabricPeer(const Workload& workload);
+
+  [[nodiscard]] UdAddress address() const { return endpoint_.address(); }
+  void connect(const UdAddress& subject) { endpoint_.connect(subject); }
+
+  // Asks for the subject's address in the name of every neighbour, until each has its answer.
+  // They all have this one link address. `run_subject` lets the subject poll.
+  void introduce_neighbours(const Work& run_subject);
+
+  // As Subject::load and Subject::check. `run_subject` is for a round that is not complete.
+  void load(const Work& between_bursts = [] {});
+  bool check(const Work& run_subject);
+
+ private:
+  void send(std::uint16_t ether_type, ByteView payload);
+  void send_arp(std::uint16_t operation, std::uint32_t from_ip);
+  void on_arp(ByteView arp);
+  void post_receive(unsigned index);
+  void exchange();
+
+  Workload workload_;
+  Traffic traffic_;
+  UdEndpoint endpoint_;
+  unsigned sent_ = 0;
+  std::vector<bool> answered_;
+};
+
+}  // namespace ibpmd::bench

@@ -1,0 +1,121 @@
+// What it costs to receive a packet and send it on. docs/benchmarks.md gives the method.
+#include <benchmark/benchmark.h>
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <span>
+#include <string_view>
+
+#include "bench/subject.hpp"
+#include "bench/timing.hpp"
+#include "support/subnet.hpp"
+
+namespace ibpmd::bench {
+namespace {
+
+struct Entrant {
+  const char* name;
+  SubjectPtr (*make)(const Workload&);
+  bool reports_adapter_work = false;
+};
+
+constexpr Entrant kDirect{"net_ib_direct", net_ib_direct, true};
+constexpr Entrant kVerbs{"net_ib_verbs", net_ib_verbs, true};
+constexpr Entrant kRawVerbs{"raw_verbs", raw_verbs, true};
+constexpr Entrant kRawRings{"raw_rings", raw_rings, true};
+constexpr Entrant kMemif{"net_memif", net_memif};
+constexpr Entrant kNull{"net_null", net_null};
+
+constexpr unsigned kFullMtuFrame = 2058;
+constexpr unsigned kFullSubnet = 49'151;
+
+bool any_failed = false;
+
+template <class Body>
+benchmark::internal::Benchmark* add(const std::string& name, Body body) {
+  return benchmark::RegisterBenchmark(name.c_str(), [body](benchmark::State& state) {
+    try {
+      body(state);
+    } catch (const std::exception& error) {
+      state.SkipWithError(error.what());
+      any_failed = true;
+    }
+  });
+}
+
+// An iteration is a round, with its untimed parts, so only the counters mean anything.
+void add_forwarding(const char* group, const Entrant& entrant, unsigned suffix,
+                    const Workload& workload, Cache cache = Cache::warm) {
+  add(fmt::format("{}/{}/{}", group, entrant.name, suffix), [=](benchmark::State& state) {
+    const SubjectPtr subject = entrant.make(workload);
+    RoundTimer timer{*subject, workload, cache};
+    for ([[maybe_unused]] auto iteration : state) timer.run_round();
+    const Cost cost = timer.result();
+    state.counters["ns_per_packet"] = cost.ns_per_packet;
+    state.counters["discarded"] = cost.discarded_share;
+    state.SetLabel(subject->label());
+    if (!entrant.reports_adapter_work) return;
+    const AdapterWork work = timer.count_adapter_work();
+    state.counters["doorbells"] = work.doorbells;
+    state.counters["fetched_bytes"] = work.fetched_bytes;
+  })->Unit(benchmark::kMicrosecond);
+}
+
+void add_benchmarks() {
+  for (const unsigned size : {64U, 512U, 1514U, kFullMtuFrame}) {
+    for (const Entrant& entrant : {kDirect, kVerbs, kRawVerbs, kRawRings, kMemif, kNull}) {
+      add_forwarding("fwd", entrant, size, {.frame_size = size});
+    }
+  }
+  for (const Entrant& entrant : {kDirect, kVerbs, kRawVerbs}) {
+    add_forwarding("burst_of_one", entrant, 64, {.burst = 1});
+  }
+  for (const Entrant& entrant : {kDirect, kVerbs, kRawVerbs, kRawRings}) {
+    add_forwarding("cold", entrant, 64, {.round = 1024, .depth = 4096}, Cache::cold);
+  }
+  add_forwarding("neighbours", kDirect, 10'000, {.neighbours = 10'000});
+  add_forwarding("stage", {"poller", poller_stage}, 64, {});
+  add_forwarding("stage", {"queues", queue_stage}, 64, {});
+
+  add(fmt::format("memory/neighbours/{}", kFullSubnet),
+      [](benchmark::State& state) {
+        for ([[maybe_unused]] auto iteration : state) {
+          state.counters["mebibytes"] = net_ib_memory(kFullSubnet) / double{1 << 20};
+        }
+      })
+      ->Iterations(1)
+      ->Repetitions(1)
+      ->Unit(benchmark::kMillisecond);
+}
+
+int run_benchmarks(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return EXIT_FAILURE;
+  add_benchmarks();
+  benchmark::RunSpecifiedBenchmarks();
+  return any_failed ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+}  // namespace
+}  // namespace ibpmd::bench
+
+int main(int argc, char** argv) {
+  ibpmd::test::Setup setup{.up = {"--devices", "2"}};
+  // As the first argument, --callgrind=FILE profiles the timed part of each round.
+  constexpr std::string_view kCallgrind = "--callgrind=";
+  const bool profiled = argc > 1 && std::string_view{argv[1]}.starts_with(kCallgrind);
+  if (profiled) {
+    setup.wrapper = {"valgrind",
+                     "--tool=callgrind",
+                     "--collect-atstart=no",
+                     "--combine-dumps=yes",
+                     "--fair-sched=yes",
+                     fmt::format("--callgrind-out-file={}", argv[1] + kCallgrind.size())};
+  }
+  const auto run = [&] { return ibpmd::bench::run_benchmarks(argc - profiled, argv + profiled); };
+  const bool runs_nothing = std::ranges::any_of(std::span(argv, argc), [](std::string_view word) {
+    return word == "--benchmark_list_tests" || word == "--help";
+  });
+  if (runs_nothing) return run();
+  return ibpmd::test::run_on_subnet(argv, setup, run);
+}

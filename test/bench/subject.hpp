@@ -1,0 +1,61 @@
+// What is measured, and the rig around it that is not.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+namespace ibpmd::bench {
+
+// The subject's adapter, and that of the peer which loads it and checks what comes back.
+inline constexpr const char* kSubjectDevice = "mlx5_0";
+inline constexpr const char* kPeerDevice = "mlx5_1";
+
+inline constexpr unsigned kBurst = 32;
+// A subject gives up on a round after so many polls that find nothing.
+inline constexpr unsigned kEmptyPolls = 4;
+
+struct Workload {
+  unsigned frame_size = 64;
+  unsigned burst = kBurst;
+  unsigned neighbours = 1;  // Packets come from each in turn, and go back to it.
+  // Packets between two steps of the device: a multiple of every batch size, so that all rounds
+  // do the same work, and enough to make reading the clock negligible.
+  unsigned round = 128;
+  unsigned depth = 512;  // Descriptors in each ring.
+};
+
+class Subject {
+ public:
+  virtual ~Subject() = default;
+
+  // Makes a round of packets wait to be received.
+  virtual void load() = 0;
+  // The timed part: receives `packets` of them and sends them on.
+  virtual void forward(unsigned packets) = 0;
+  // Throws unless the whole round came back intact. False if that took more than forward() did,
+  // as when an ARP frame got among the packets, so that the round's time must not count.
+  virtual bool check() = 0;
+
+  // Called now and then while a loaded round is kept waiting.
+  virtual void stay_awake() {}
+  // Which variant was chosen, for the report.
+  [[nodiscard]] virtual std::string label() const { return {}; }
+};
+
+using SubjectPtr = std::unique_ptr<Subject>;
+
+SubjectPtr net_ib_direct(const Workload& workload);
+SubjectPtr net_ib_verbs(const Workload& workload);
+SubjectPtr raw_verbs(const Workload& workload);
+SubjectPtr raw_rings(const Workload& workload);
+SubjectPtr net_memif(const Workload& workload);
+SubjectPtr net_null(const Workload& workload);
+// The two halves of net_ib_direct with a poller lcore and RSS. The other half is not timed.
+SubjectPtr poller_stage(const Workload& workload);
+SubjectPtr queue_stage(const Workload& workload);
+
+// Bytes that a started net_ib port with so many resolved neighbours has allocated, mbufs aside.
+std::size_t net_ib_memory(unsigned neighbours);
+
+}  // namespace ibpmd::bench

@@ -1,0 +1,35 @@
+// The packets of a round: numbered UDP over IPv4, and the check that each came back as it left.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "bench/subject.hpp"
+#include "ibpmd/base/bytes.hpp"
+
+namespace ibpmd::bench {
+
+inline constexpr std::uint32_t kSubjectIp = 0x0a000001;  // Its neighbours follow it.
+inline constexpr const char* kSubjectAddress = "10.0.0.1/16";
+
+class Traffic {
+ public:
+  explicit Traffic(const Workload& workload);
+
+  // Gives every packet a new number, source address and port.
+  void next_round();
+  [[nodiscard]] ByteView packet(unsigned index) const;
+  // Throws if it is no packet of this round, differs from it, or has been here before.
+  void came_back(ByteView returned);
+  [[nodiscard]] unsigned missing() const { return missing_; }
+
+ private:
+  Workload workload_;
+  std::size_t size_;
+  Bytes packets_;
+  std::vector<bool> back_;
+  std::uint32_t first_number_ = 0;
+  unsigned missing_ = 0;
+};
+
+}  // namespace ibpmd::bench
