@@ -1,5 +1,5 @@
 ethdev_packets = static_library('ethdev_packets', 'packets.cpp',
-  include_directories: test_include, dependencies: test_dpdk_dep, override_options: test_options)
+  include_directories: test_include, dependencies: dpdk_dep, override_options: test_options)
 
 test('offload', executable('offload_test', 'offload_unit_test.cpp', 'rss_unit_test.cpp',
     offload_sources,
