@@ -6,6 +6,9 @@
 
 #include "ibpmd/mad/message.hpp"
 
+// encode() and its kin are exported only for types that are.
+#pragma GCC visibility push(default)
+
 namespace ibpmd::mad {
 
 struct NodeDescription {
@@ -301,3 +304,5 @@ template <class Attribute>
 }
 
 }  // namespace ibpmd::mad
+
+#pragma GCC visibility pop

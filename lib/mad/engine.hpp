@@ -58,7 +58,7 @@ class IBPMD_MAD_API Engine {
   RequestId submit(Query<T> query, typename Query<T>::Callback done, const Options& options = {}) {
     return submit(
         std::move(query.request),
-        [read = query.read, done = std::move(done)](const Reply<Response>& reply) {
+        [read = std::move(query.read), done = std::move(done)](const Reply<Response>& reply) {
           if (done) done(reply ? read(*reply) : Reply<T>{reply.error()});
         },
         options);
@@ -69,8 +69,8 @@ class IBPMD_MAD_API Engine {
   // Cancels the requests that exist now, not those that their callbacks submit.
   void cancel_all();
 
-  // Requests for the SA go there, and wait while the LID is 0, as it is at first. If the address
-  // differs from the last, those under way are sent again at once.
+  // Requests for the SA go there; while the LID is 0, as at first, they are as if lost. If the
+  // address differs from the last, those under way are sent again at once.
   void set_sa_address(const Address& address);
   [[nodiscard]] const Address& sa_address() const noexcept;
   // Sends the SA's requests again without waiting out their back-off: for when it has restarted.

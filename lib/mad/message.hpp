@@ -119,7 +119,7 @@ struct Query {
   using Callback = std::function<void(Reply<T>)>;
 
   Request request;
-  Reply<T> (*read)(const Response&) = nullptr;
+  std::function<Reply<T>(const Response&)> read;
 };
 
 // An answer to any earlier send still counts, so a peer that is only slow is heard in the end.
@@ -128,7 +128,7 @@ struct Options {
   Duration max_timeout = std::chrono::seconds{4};  // up to this.
   unsigned retries = 3;
   Duration deadline = std::chrono::seconds{60};  // For everything: queueing, retries and RMPP.
-  // Share the transaction of an equal SA request that is under way, and so its timing too.
+  // Share the transaction of an SA request under way that is equal, and has equal options.
   bool coalesce = true;
 };
 
