@@ -1,4 +1,4 @@
-// What the user chose for one interface. It does not change while the interface lives.
+// What the user chose for one interface.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,9 @@
 namespace ibpmd::ipoib {
 
 struct Config {
+  static constexpr std::size_t kMaxAddresses = 1024;
+  static constexpr std::size_t kMaxGroups = 4096;
+
   Guid port_guid{};
   PKey pkey = kDefaultPKey;  // Only the partition matters here, not the membership bit.
   std::uint8_t id = 0;

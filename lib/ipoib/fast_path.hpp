@@ -133,10 +133,17 @@ class FastPath {
   [[nodiscard]] IpAddress next_hop(const IpPacket& packet) const noexcept;
   // Whether the IP destination is a multicast or broadcast address.
   [[nodiscard]] bool is_for_group(const IpPacket& packet) const noexcept;
+  // The one peer that is known at a LID, or kNoMac.
+  [[nodiscard]] Mac peer_at(Family family, Lid lid) const noexcept;
+  [[nodiscard]] bool knows(Mac neighbour) const noexcept {
+    return routes_.find(raw(neighbour), false).has_value();
+  }
+  [[nodiscard]] bool is_own_qp(Qpn qpn) const noexcept;
   // A neighbour that seems to have sent from a new LID, or kNoMac.
   [[nodiscard]] Mac take_suspect() noexcept;
 
   void set_attachment(const Attachment& attachment) noexcept;
+  void set_subnets(std::span<const IpPrefix> wanted) noexcept;
   void set_link_up(bool up) noexcept { link_up_.set(up ? 1 : 0); }
   // `bridging`: unicast may be for other MACs than `own`.
   void set_receiver(Mac own, bool bridging) noexcept;
@@ -149,6 +156,7 @@ class FastPath {
   [[nodiscard]] bool take_used(Mac mac) noexcept { return routes_.take_used(raw(mac)); }
   // `outright`: whatever the IP source is. Otherwise only if that is no neighbour at this LID.
   void set_sender(Family family, Lid lid, Mac mac, bool outright) noexcept;
+  // Who last answered the peer at `lid`. LID 0 stands for every peer that nobody has answered.
   void set_answerer(Family family, Lid lid, Mac mac) noexcept;
   void set_prober(Mac mac) noexcept { prober_.update(raw(mac)); }
 
@@ -168,6 +176,7 @@ class FastPath {
   // The last two bytes of a word of senders_ or receiver_: not zero if it can be stored as it is.
   static constexpr std::uint64_t kOutright = big_endian(std::uint64_t{0xffff});
   static constexpr std::size_t kLids = 0x10000;
+  static constexpr std::uint64_t kAnswered = std::uint64_t{1} << 48;  // Above a claim's MAC.
   using RouteTable = SlotTable<17>;
 
   // The family of a packet that is well formed and unpadded, and cannot be DHCP, ND or have IPv4
@@ -194,9 +203,34 @@ class FastPath {
   }
 
   struct Delivery;
+  struct Subnet {
+    Word length_plus_one;  // Zero when free.
+    std::array<Word, 2> address;
+
+    [[nodiscard]] std::optional<IpPrefix> get() const noexcept {
+      const std::uint64_t length = length_plus_one.get();
+      if (length == 0) return std::nullopt;
+      const std::array words{address[0].get(), address[1].get()};
+      return IpPrefix{load<IpAddress>(words.data()), static_cast<std::uint8_t>(length - 1)};
+    }
+  };
+
+  [[nodiscard]] std::span<const Subnet> subnets() const noexcept {
+    return {subnets_.data(), subnet_count_.get()};
+  }
+
+  [[nodiscard]] static std::uint64_t key_of(std::uint64_t hash) noexcept { return hash >> 16 | 1; }
+  [[nodiscard]] static std::uint64_t key_of(const IpAddress& address) noexcept {
+    return key_of(hash_of(address));
+  }
+  [[nodiscard]] static std::uint64_t key_of(const Gid& gid) noexcept {
+    return key_of(hash_words(gid.prefix(), raw(gid.guid())));
+  }
+  [[nodiscard]] static std::uint64_t dhcp_key(std::uint32_t transaction) noexcept {
+    return std::uint64_t{1} << 32 | transaction;
+  }
 
   [[nodiscard]] Outbound to_group(Mac source, const IpPacket& packet) const noexcept;
-  [[nodiscard]] Outbound to_neighbour(Mac destination, const IpPacket& packet) const noexcept;
   [[nodiscard]] std::optional<RouteTable::Entry> find_neighbour(const IpAddress& address,
                                                                 bool mark) const noexcept;
   [[nodiscard]] std::optional<Drop> filter_group(const std::uint8_t* grh,
@@ -219,14 +253,18 @@ class FastPath {
   Word prober_;  // The MAC that last sent an ARP probe.
   std::array<Word, 2> gid_;
   std::array<Word, 33> qpns_;
-  const Config config_;
+  const Config config_;  // Its addresses and groups are not kept up to date.
   const Partition& partition_;
+
+  // Entries never move, so a change to one subnet does not disturb a reader of another.
+  Word subnet_count_;
+  std::array<Subnet, Config::kMaxAddresses> subnets_;
 
   // For each slot of routes_: the rest of its address's hash, and its LID.
   std::array<Word, RouteTable::kSize> details_;
   std::array<std::array<Word, kLids>, 2> answerers_;
-  SlotTable<13> groups_;
-  SlotTable<13> subscriptions_;
+  SlotTable<14> groups_;
+  SlotTable<15> subscriptions_;
   SlotTable<14> claims_;
   SlotTable<10> dhcp_clients_;
   std::array<std::uint64_t, 256> dhcp_transactions_;  // The writer's: keys to erase, oldest first.

@@ -61,6 +61,13 @@ class Interface {
   void set_all_multicast(bool on);
   void set_multicast_macs(std::span<const Mac> macs, Instant now);
 
+  // Like the configuration's own, which config() then shows. Adding what is there does nothing.
+  Status add_address(const IpPrefix& prefix, Instant now);
+  Status remove_address(const IpPrefix& prefix, Instant now);
+  Status join_group(const IpAddress& group, Instant now);
+  Status leave_group(const IpAddress& group, Instant now);
+  [[nodiscard]] const Config& config() const noexcept;
+
   // The port is active, has the P_Key, and the QPs are ready. Joins the groups, then announces the
   // claims. If it is attached already, it detaches first.
   void attach(const Attachment& attachment, Instant now);

@@ -91,7 +91,10 @@ class Link {
   virtual void release(AddressHandle handle) = 0;
 
   // Copies the payload, and sends it after an IPoIB header. False if the queue is full.
-  [[nodiscard]] virtual bool send(Route route, EtherType type, ByteView payload) = 0;
+  // `for_application`: it came from Interface::on_outbound(), and is not the driver's own ARP or
+  // ND.
+  [[nodiscard]] virtual bool send(Route route, EtherType type, ByteView payload,
+                                  bool for_application) = 0;
 
   // A frame that was given to Interface::on_outbound() will not be sent.
   virtual void count(Drop reason) = 0;

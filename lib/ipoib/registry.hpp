@@ -15,7 +15,10 @@ class Partition;
 // A process has one. It need not outlive the interfaces that were made with it.
 class Registry {
  public:
-  Registry();
+  using Hash = std::uint64_t (*)(const IpAddress&) noexcept;
+
+  // IPv6 neighbours get their MACs from `hash`.
+  explicit Registry(Hash hash = hash_of);
 
   [[nodiscard]] std::shared_ptr<Partition> partition(PKey pkey);
 
@@ -27,6 +30,7 @@ class Registry {
   };
 
   std::shared_ptr<Shared> shared_;
+  Hash hash_;
 };
 
 }  // namespace ibpmd::ipoib
