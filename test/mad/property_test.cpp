@@ -2,6 +2,7 @@
 
 #include "attribute_checks.hpp"
 #include "fixture.hpp"
+#include "libibmad_fields.hpp"
 #include "two_engines.hpp"
 
 namespace ibpmd::mad::test {
@@ -17,6 +18,36 @@ Bytes random_bytes(unsigned seed, std::size_t size) {
 TEST(Properties, AnyBytesDecodeSafelyAndPrintAsPlainText) {
   for (unsigned seed = 0; seed < 520; ++seed) {
     ASSERT_NO_THROW(check_all_attributes(random_bytes(seed, seed / 2))) << "seed " << seed;
+  }
+}
+
+// On a subnet most fields are zero, and two of them could change places unseen.
+template <class Attribute>
+void expect_as_libibmad(unsigned seed) {
+  Bytes bytes = random_bytes(seed, kMadSize);
+  const std::vector<Field> ours = describe(*decode<Attribute>(bytes));
+  const TheirFields theirs = their_fields<Attribute>();
+  ASSERT_EQ(ours.size(), theirs.size());
+  for (std::size_t i = 0; i < ours.size(); ++i) {
+    std::array<std::uint64_t, 8> value{};
+    mad_decode_field(bytes.data(), theirs[i], value.data());
+    if (ours[i].number) {
+      EXPECT_EQ(*ours[i].number, value[0]) << ours[i].name;
+    } else if (ours[i].name.ends_with("gid")) {
+      EXPECT_EQ(ours[i].text, to_string(load<Gid>(value.data()))) << ours[i].name;
+    }
+  }
+}
+
+TEST(Properties, RandomBytesDecodeAsInLibibmad) {
+  for (unsigned seed = 0; seed < 32; ++seed) {
+    for (const auto check :
+         {expect_as_libibmad<NodeInfo>, expect_as_libibmad<SwitchInfo>,
+          expect_as_libibmad<PortInfo>, expect_as_libibmad<SmInfo>,
+          expect_as_libibmad<ClassPortInfo>, expect_as_libibmad<ServiceRecord>,
+          expect_as_libibmad<PortCounters>, expect_as_libibmad<PortCountersExtended>}) {
+      check(seed);
+    }
   }
 }
 

@@ -104,7 +104,7 @@ Result<std::vector<LocalPort>> find_local_ports(const UmadConfig& config) {
                                      config.device.empty() ? "" : " on " + config.device,
                                      present.substr(2))};
   }
-  std::ranges::stable_partition(ports, &LocalPort::active);
+  std::ranges::stable_sort(ports, std::greater{}, &LocalPort::active);
   return ports;
 }
 
