@@ -57,8 +57,8 @@ fuzz() {
   mkdir -p "$program.corpus"
   while ((used_ms < seconds * 1000)); do
     round=$(((seconds * 1000 - used_ms + 999) / 1000))
-    if ! { time "$program" "$program.corpus" -max_total_time="$round" -max_len=1024 -timeout=120 \
-      -artifact_prefix="$program." -print_final_stats=1 &>"$program.log"; } 2>"$program.time"; then
+    if ! { time "$program" "$program.corpus" -max_total_time="$round" -max_len=1024 -len_control=5 \
+      -timeout=120 -artifact_prefix="$program." -print_final_stats=1 &>"$program.log"; } 2>"$program.time"; then
       tail -n 60 "$program.log"
       echo "$(basename "$program"): FAILED; the log is $program.log" >&2
       return 1

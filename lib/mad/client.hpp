@@ -35,7 +35,7 @@ class IBPMD_MAD_API Client {
   Instant poll(Duration limit = Duration::zero());
   [[nodiscard]] int fd() const noexcept;
 
-  [[nodiscard]] const UmadPort& transport() const noexcept;
+  [[nodiscard]] UmadPort& transport() const noexcept;
   // As last read: at open(), and each second while the client is polled.
   [[nodiscard]] const LocalPort& port() const noexcept;
   // A node's general services agent, in the default partition.

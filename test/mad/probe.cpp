@@ -130,8 +130,7 @@ int probe(const std::string& what, const Words& words) {
       {"join", join_broadcast},
       {"add-service", add_service},
   };
-  const char* const device = std::getenv("MAD_PROBE_DEVICE");
-  Result<Client> client = Client::open({.device = device != nullptr ? device : "", .smps = true});
+  Result<Client> client = Client::open({.smps = true});
   if (!client) throw std::runtime_error{client.error().message};
   return queries.at(what)(*client, words);
 }

@@ -31,6 +31,8 @@ void expect_as_libibmad(unsigned seed) {
   for (std::size_t i = 0; i < ours.size(); ++i) {
     std::array<std::uint64_t, 8> value{};
     mad_decode_field(bytes.data(), theirs[i], value.data());
+    // libibmad reads the neighbouring counter for this one. OpenSM's header has it at byte 20.
+    if (theirs[i] == IB_PC_QP1_DROP_F) value[0] = load_be<std::uint16_t>(&bytes[20]);
     if (ours[i].number) {
       EXPECT_EQ(*ours[i].number, value[0]) << ours[i].name;
     } else if (ours[i].name.ends_with("gid")) {

@@ -79,7 +79,7 @@ RequestId stop_half_way(Client& client, Outcomes& outcomes, unsigned variant) {
     [[nodiscard]] bool gone() const noexcept override { return real.gone(); }
     Transport& real;
     bool started = false;
-  } transport{const_cast<UmadPort&>(client.transport())};
+  } transport{client.transport()};
   EXPECT_TRUE(eventually([&] {
     client.engine().poll(Clock::now(), transport);
     return transport.started;

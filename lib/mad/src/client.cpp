@@ -123,7 +123,7 @@ Engine& Client::engine() noexcept { return state_->engine; }
 
 int Client::fd() const noexcept { return transport().fd(); }
 
-const UmadPort& Client::transport() const noexcept { return state_->keeper.transport(); }
+UmadPort& Client::transport() const noexcept { return state_->keeper.transport(); }
 
 const LocalPort& Client::port() const noexcept { return state_->port; }
 
