@@ -24,10 +24,10 @@ template <class Attribute>
 template <class Attribute>
 [[nodiscard]] Query<Attribute> get(Route route, std::uint32_t modifier = 0,
                                    std::uint64_t m_key = 0) {
-  auto query = get<Attribute>(kPermissiveLid, modifier, m_key);
-  query.request.mgmt_class = Class::kDirectedSmp;
-  query.request.route = std::move(route);
-  return query;
+  Request request = get<Attribute>(kPermissiveLid, modifier, m_key).request;
+  request.mgmt_class = Class::kDirectedSmp;
+  request.route = std::move(route);
+  return {std::move(request), read_attribute<Attribute>};
 }
 
 }  // namespace ibpmd::mad::smp

@@ -323,6 +323,15 @@ TEST_F(FollowingTheSa, ARestartEndsTheBackOffWithinTheBudget) {
   EXPECT_EQ(wire.sent.size(), 16U);
 }
 
+TEST_F(FollowingTheSa, ALateAnswerFromBeforeTheRestartIsNotBelieved) {
+  ask(node_record(1));
+  engine->resend_to_sa();
+  deliver(answer_to(take()));
+  EXPECT_TRUE(replies.empty());
+  deliver(answer_to(take()));
+  EXPECT_TRUE(replies.at(0));
+}
+
 TEST_F(FollowingTheSa, WithNoSmNothingIsSentAndTheErrorSaysSo) {
   engine->set_sa_address({});
   ask(node_record(1));

@@ -133,6 +133,9 @@ Failure Transaction::silence() {
 
 void Transaction::start_over() noexcept {
   if (resend_at_ == kNever && sends_ == 0) return;  // It is still waiting for its turn.
+  // What the old SM said, such as a multicast LID, need not hold under the new one.
+  end_transfer();
+  while (!attempts_.empty()) forget(attempts_.back().tid);
   sends_ = 0;
   redirects_ = 0;
   redirected_.reset();
@@ -208,7 +211,6 @@ Transaction::Outcome Transaction::on_segment(const Mad& mad, const Attempt& atte
     trouble_.reset();
     receiver_ = std::make_unique<rmpp::Receiver>(context_, attempt.to, mad);
     resend_at_ = kNever;
-    sends_ = std::max(sends_, 1U);
   }
   const rmpp::Progress progress = receiver_->on_data(mad);
   if (!progress.done) return on_broken_transfer(progress.failure);
@@ -219,8 +221,7 @@ Transaction::Outcome Transaction::on_segment(const Mad& mad, const Attempt& atte
 Transaction::Outcome Transaction::on_sender_progress(rmpp::Progress progress) {
   if (progress.failure != rmpp::Code::kNormal) return on_broken_transfer(progress.failure);
   if (!progress.done) {
-    // From here on the transfer keeps its own time, unless start_over() has been called.
-    if (sender_->heard_from_peer() && sends_ > 0) resend_at_ = kNever;
+    if (sender_->heard_from_peer()) resend_at_ = kNever;  // The transfer keeps its own time.
     return std::nullopt;
   }
   sender_.reset();

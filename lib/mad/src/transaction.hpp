@@ -41,7 +41,7 @@ class Transaction {
   // `mad` is a response with one of this transaction's IDs.
   [[nodiscard]] Outcome on_mad(const Mad& mad, const Address& from);
   [[nodiscard]] Outcome on_timer();
-  // Makes the next timer send at once, with all retries restored.
+  // Makes the next timer send at once, with all retries restored. Earlier sends no longer count.
   void start_over() noexcept;
 
   [[nodiscard]] Instant next_deadline() const noexcept;
