@@ -81,22 +81,26 @@ struct IpPrefix {
   bool operator==(const IpPrefix&) const = default;
 };
 
-// The first of the 20 bytes holds flags. Ours are zero, and a peer's do not identify it.
+// The first of the 20 bytes holds flags. Ours are zero. A peer's do not identify it, but it expects
+// to see them again in a reply.
 struct LinkAddress {
   static constexpr std::size_t kSize = 20;
 
   Qpn qpn{};
   Gid gid;
+  std::uint8_t flags = 0;
 
   [[nodiscard]] static LinkAddress read(const std::uint8_t* from) noexcept {
-    return {Qpn{load_be<std::uint32_t>(from) & 0xffffffU}, load<Gid>(from + 4)};
+    return {Qpn{load_be<std::uint32_t>(from) & 0xffffffU}, load<Gid>(from + 4), from[0]};
   }
   void write(std::uint8_t* to) const noexcept {
-    store_be<std::uint32_t>(to, raw(qpn));
+    store_be<std::uint32_t>(to, std::uint32_t{flags} << 24 | raw(qpn));
     store(to + 4, gid);
   }
 
-  bool operator==(const LinkAddress&) const = default;
+  bool operator==(const LinkAddress& other) const noexcept {
+    return qpn == other.qpn && gid == other.gid;
+  }
 };
 
 // The same in every process and release, because MAC addresses are made from it.

@@ -122,8 +122,13 @@ const Claim* Claims::find(const IpAddress& address) const {
 
 void Claims::claim(const IpAddress& address, Mac mac, std::optional<bool> router) {
   const Claim* const old = find(address);
-  if (!address.is_unicast() || mac == kNoMac || (old && old->is_answered())) return;
+  if (!address.is_unicast() || mac == kNoMac) return;
   const Claim fresh{mac, router.value_or(old && old->router), context_.now};
+  if (old && old->is_answered()) {
+    // Hosts drop a router whose neighbour advertisements do not say that it is one.
+    if (old->router != fresh.router) context_.partition->set_router(address, fresh.router);
+    return sync();
+  }
   if (old && old->mac == mac && old->router == fresh.router && context_.now - old->renewed < 1min) {
     return;
   }

@@ -16,9 +16,9 @@ struct Config {
   Guid port_guid{};
   PKey pkey = kDefaultPKey;  // Only the partition matters here, not the membership bit.
   std::uint8_t id = 0;
-  std::vector<IpPrefix> addresses;  // To answer for.
-  std::vector<IpAddress> gateways;
-  std::vector<IpAddress> groups;
+  std::vector<IpPrefix> addresses{};  // To answer for.
+  std::vector<IpAddress> gateways{};
+  std::vector<IpAddress> groups{};
   // Delete memberships at the SA. Safe only if nothing else uses IPoIB on this port.
   bool leave_groups = false;
 };

@@ -130,6 +130,7 @@ std::optional<Drop> Translator::send_nd(Header header, const IpPacket& packet) {
   const Datagram datagram{EtherType::ipv6, bytes};
   IpAddress next_hop = packet.destination();
   if (is_multicast(header.destination) || next_hop.is_multicast()) {
+    if (type == NdType::solicitation) groups_.recheck(next_hop);
     groups_.send(next_hop, datagram);
     return std::nullopt;
   }

@@ -82,8 +82,10 @@ void Translator::on_nd(const NdMessage& message, Lid slid) {
   // One who has no address yet hears of the duplicate along with everyone else.
   const bool probing = subject.is_unspecified();
   const IpAddress destination = probing ? all_nodes(Family::ipv6) : subject;
-  const Bytes reply = make_nd(NdType::advertisement, kNdOverride | (probing ? 0 : kNdSolicited),
-                              message.target, destination, message.target, context_.own_address());
+  const std::uint8_t flags = kNdOverride | (probing ? 0 : kNdSolicited) |
+                             (claims_.find(message.target)->router ? kNdRouter : 0);
+  const Bytes reply = make_nd(NdType::advertisement, flags, message.target, destination,
+                              message.target, context_.own_address());
   const Datagram datagram{EtherType::ipv6, reply, true};
   if (probing) {
     groups_.send(destination, datagram);
@@ -103,8 +105,9 @@ void Translator::solicit(const IpAddress& target, std::optional<Route> route, un
   } else {
     group = solicited_node(target);
     packet = make_nd(NdType::solicitation, 0, source, route ? target : group, target, own);
-    // The group may be missing only because the subnet has run out of them.
-    if (attempt >= 2 && !groups_.is_joined(group)) group = all_nodes(Family::ipv6);
+    if (!route) groups_.recheck(group);
+    // Silence may only mean that the subnet has run out of groups.
+    if (attempt >= 2) group = all_nodes(Family::ipv6);
   }
   const Datagram datagram{target.is_ipv4() ? EtherType::arp : EtherType::ipv6, packet, true};
   if (!route || !context_.transmit(datagram, *route, context_.link_mtu)) {

@@ -111,9 +111,9 @@ void Groups::send(const IpAddress& address, const Datagram& datagram) {
   if (group.backlog.is_overwhelmed()) unpublished_.insert(group.mgid);
 }
 
-bool Groups::is_joined(const IpAddress& address) const {
+void Groups::recheck(const IpAddress& address) {
   const auto found = groups_.find(mgid_of(address, context_.config.pkey));
-  return found != groups_.end() && found->second.membership;
+  if (found != groups_.end() && found->second.listeners == 0) on_trap(found->first);
 }
 
 void Groups::flush(Group& group) {

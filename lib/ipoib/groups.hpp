@@ -24,7 +24,8 @@ class Groups {
 
   // To the broadcast group, unless the address is multicast.
   void send(const IpAddress& address, const Datagram& datagram);
-  [[nodiscard]] bool is_joined(const IpAddress& address) const;
+  // A send-only membership ends without notice when the last listener leaves, so ask again.
+  void recheck(const IpAddress& address);
 
   // Asks for every group soon, and twice more after that.
   void rejoin_all();

@@ -162,6 +162,7 @@ void Neighbours::update(Neighbour& neighbour, const LinkAddress& link_address, L
     }
     if (neighbour.lid != Lid{}) update_senders(neighbour.lid);
   }
+  neighbour.flags = link_address.flags >> 4;
   confirm(neighbour, lid);
 }
 

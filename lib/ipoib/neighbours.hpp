@@ -25,6 +25,8 @@ struct Neighbour {
   Hook at_peer;
   Hook at_lid;
   std::uint32_t qpn : 24 = 0;
+  std::uint32_t flags : 4 =
+      0;  // The high half of its link address's first byte; the rest is reserved.
   std::uint32_t published : 1 = 0;  // The fast path has its route.
   std::uint32_t used : 1 = 0;       // By the service, since the last sweep.
   std::uint32_t wanted : 1 = 0;     // The application has sent to it.
@@ -34,7 +36,8 @@ struct Neighbour {
 
   [[nodiscard]] bool has_path() const noexcept { return peer && peer->second.has_path(); }
   [[nodiscard]] LinkAddress link_address() const noexcept {
-    return peer ? LinkAddress{Qpn{qpn}, peer->first} : LinkAddress{};
+    return peer ? LinkAddress{Qpn{qpn}, peer->first, static_cast<std::uint8_t>(flags << 4)}
+                : LinkAddress{};
   }
 };
 

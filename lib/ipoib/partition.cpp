@@ -119,6 +119,13 @@ bool Partition::claim(Port& port, const IpAddress& address, const Claim& claim, 
   return holder_of(added->second) == &port;
 }
 
+void Partition::set_router(const IpAddress& address, bool router) {
+  const std::scoped_lock lock{shared_->mutex};
+  const auto [first, last] = claims_.equal_range(address);
+  for (auto at = first; at != last; ++at) at->second.claim.router = router;
+  ++version_;
+}
+
 void Partition::withdraw(const IpAddress& address) {
   const std::scoped_lock lock{shared_->mutex};
   if (erase_application_claims(address)) ++version_;

@@ -45,6 +45,7 @@ class Partition {
   // Replaces what an application had claimed for the address. `pinned` keeps it on this port.
   // Returns whether this port holds it. If the version grew by just one, nothing else changed.
   bool claim(Port& port, const IpAddress& address, const Claim& claim, bool pinned = false);
+  void set_router(const IpAddress& address, bool router);
   // Only the application's claim, never the driver's.
   void withdraw(const IpAddress& address);
   void withdraw_answered(const Port& origin, const IpAddress& address);

@@ -1,0 +1,9 @@
+// Any series of packets, faults and changes of configuration.
+#include "fake_subnet.cpp"
+#include "frames.cpp"
+#include "script.cpp"
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  ibpmd::ipoib::test::play_events({data, size});
+  return 0;
+}

@@ -1,0 +1,323 @@
+// Neighbours, paths and claims over time.
+#include <malloc.h>
+
+#include "fixture.hpp"
+
+namespace ibpmd::ipoib::test {
+namespace {
+
+struct Neighbourhood : TwoHosts {
+  // A packet every 100 ms. Returns how many were lost.
+  std::size_t stream(LinuxPeer& to, Duration duration) {
+    to.packets.clear();
+    const std::size_t count = duration / 100ms;
+    for (std::size_t left = count; left > 0; --left) {
+      host.transmit(mac_of("10.0.0.2"), udp(own4, peer4));
+      subnet.run(100ms);
+    }
+    return count - to.packets.size();
+  }
+};
+using Claiming = Neighbourhood;
+
+TEST_F(Neighbourhood, BacklogGoesInOrderBeforeTheFastPathTakesOver) {
+  Packets expected;
+  const auto send_next = [&] {
+    expected.push_back(numbered(own4, peer4, expected.size()));
+    return host.transmit(kAnyMac, expected.back());
+  };
+  subnet.sa_delay = 20ms;
+  for (int count = 0; count < 300; ++count) send_next();
+  subnet.run(10ms);
+  // The send queue takes a few at a time, and packets keep coming.
+  for (int round = 0; round < 200; ++round) {
+    host.send_room = 8;
+    send_next();
+    subnet.run(1ms);
+  }
+  EXPECT_EQ(peer.packets, expected);
+  EXPECT_EQ(send_next(), Verdict::send);
+}
+
+TEST_F(Neighbourhood, RouteWaitsUntilTheHandOverRingIsDrained) {
+  host.transmit(kAnyMac, udp(own4, peer4));
+  Verdict while_frames_are_under_way{};
+  subnet.run(500us);
+  // At the same instant as the SA's answer, and after it.
+  subnet.later(502us, [&] {
+    ASSERT_EQ(host.sent, 1);
+    EXPECT_TRUE(host.interface.has_unpublished_routes());
+    while_frames_are_under_way = host.transmit(kAnyMac, udp(own4, peer4));
+  });
+  subnet.run();
+  EXPECT_EQ(while_frames_are_under_way, Verdict::hand_over);
+}
+
+TEST_F(Neighbourhood, SenderThatOutrunsTheServiceStillGetsTheFastPath) {
+  Verdict verdict = Verdict::hand_over;
+  for (int round = 0; round < 100 && verdict != Verdict::send; ++round) {
+    host.send_room = 8;
+    for (int count = 0; count < 100; ++count) verdict = host.transmit(kAnyMac, udp(own4, peer4));
+    subnet.run(1ms);
+  }
+  EXPECT_EQ(verdict, Verdict::send);
+}
+
+TEST_F(Neighbourhood, EveryPacketForASilentAddressIsCounted) {
+  for (int count = 0; count < 1500; ++count) host.transmit(kAnyMac, udp(own4, ip("10.0.9.9")));
+  subnet.run(4s);
+  EXPECT_EQ(host.tx_drops[Drop::unresolved], 1024);
+  EXPECT_EQ(host.tx_drops[Drop::backlog_full], 1500 - 1024);
+  EXPECT_EQ(peer.arps.size(), 4);
+  EXPECT_EQ(host.interface.neighbour_count(), 0);
+}
+
+TEST_F(Neighbourhood, PacketsWithoutAPathAreCountedAndQueriesPaced) {
+  subnet.ports.erase(peer.address.gid);
+  EXPECT_EQ(stream(peer, 10s), 100);
+  subnet.run(2s);
+  EXPECT_EQ(host.tx_drops[Drop::no_path], 100);
+  EXPECT_LT(host.path_queries, 20);
+  subnet.ports[peer.address.gid] = peer.lid;
+  EXPECT_EQ(stream(peer, 3s), 0);
+}
+
+TEST_F(Neighbourhood, UsedNeighbourIsRefreshedWithoutLossAndAnIdleOneForgotten) {
+  EXPECT_EQ(stream(peer, 6min), 0);
+  EXPECT_GE(peer.arps.size(), 10);
+  EXPECT_LE(peer.arps.size(), 15);
+  EXPECT_EQ(host.path_queries, 2);
+  subnet.run(6min);
+  EXPECT_EQ(host.interface.neighbour_count(), 0);
+  EXPECT_TRUE(reaches(peer, udp(own4, peer4), mac_of("10.0.0.2")));
+}
+
+TEST_F(Neighbourhood, PeerThatReturnsSilentlyWithANewQpnAndLidIsFound) {
+  ASSERT_EQ(stream(peer, 1s), 0);
+  peer.address.qpn = Qpn{0x4242};
+  subnet.set_lid(peer, Lid{77});
+  stream(peer, 37s);
+  EXPECT_EQ(stream(peer, 1s), 0);
+}
+
+TEST_F(Neighbourhood, PeerThatOnlySendsFromItsNewLidIsFollowedWithinTwoSeconds) {
+  ASSERT_EQ(stream(peer, 1s), 0);
+  subnet.set_lid(peer, Lid{77});
+  peer.send(host, udp(peer4, own4));
+  stream(peer, 1500ms);
+  EXPECT_EQ(stream(peer, 1s), 0);
+  EXPECT_EQ(source_of(frame_from(peer, host, udp(peer4, own4))), mac_of("10.0.0.2"));
+}
+
+TEST_F(Neighbourhood, AnnouncedLidIsFollowedEvenIfTheSaLagsBehind) {
+  ASSERT_EQ(stream(peer, 1s), 0);
+  peer.lid = Lid{77};
+  peer.broadcast_arp(1, peer4, peer4);
+  subnet.later(500ms, [&] { subnet.set_lid(peer, Lid{77}); });
+  stream(peer, 1500ms);
+  EXPECT_EQ(stream(peer, 1s), 0);
+}
+
+TEST_F(Neighbourhood, OurNewLidIsAnnouncedAndTrafficResumesBothWays) {
+  Host& other = subnet.add_host({"10.0.0.3/16"});
+  const auto exchange = [&] {
+    host.frames = other.frames = {};
+    host.transmit(mac_of("10.0.0.3"), udp(own4, ip("10.0.0.3")));
+    other.transmit(mac_of("10.0.0.1"), udp(ip("10.0.0.3"), own4));
+    subnet.run(10ms);
+    return std::ranges::count(host.frames, ethernet(host.mac(), mac_of("10.0.0.3"),
+                                                    udp(ip("10.0.0.3"), own4))) == 1 &&
+           std::ranges::count(other.frames, ethernet(other.mac(), mac_of("10.0.0.1"),
+                                                     udp(own4, ip("10.0.0.3")))) == 1;
+  };
+  ASSERT_TRUE(exchange());
+  subnet.set_lid(host, Lid{88});
+  host.interface.on_subnet_change(host.lid, subnet.now);
+  subnet.run(500ms);
+  EXPECT_TRUE(exchange());
+}
+
+TEST_F(Neighbourhood, DeadPeerIsDroppedButNotWhileTheSaIsAway) {
+  ASSERT_EQ(stream(peer, 1s), 0);
+  subnet.sa_up = false;
+  peer.addresses.clear();
+  EXPECT_EQ(stream(peer, 7min), 0);
+  subnet.sa_up = true;
+  stream(peer, 20s);
+  EXPECT_GT(host.tx_drops[Drop::unresolved], 0);
+}
+
+TEST_F(Neighbourhood, SmRestartLosesNothingAndNewNeighboursWorkWithinTwoSeconds) {
+  ASSERT_EQ(stream(peer, 1s), 0);
+  LinuxPeer& newcomer = subnet.add_linux({"10.0.0.3", "fd00::3"});
+  subnet.sa_up = false;
+  EXPECT_EQ(stream(peer, 30s), 0);
+  subnet.restart_sm();
+  host.interface.on_subnet_change(host.lid, subnet.now);
+  for (const char* to : {"10.0.0.3", "fd00::3"}) {
+    host.transmit(kAnyMac, udp(ip(to).is_ipv4() ? own4 : own6, ip(to)));
+  }
+  EXPECT_EQ(stream(peer, 2s), 0);
+  EXPECT_EQ(newcomer.packets.size(), 2);
+}
+
+TEST_F(Neighbourhood, GratuitousRequestOrReplyMovesAnAddressAtOnce) {
+  LinuxPeer& standby = subnet.add_linux();
+  ASSERT_TRUE(reaches(peer, udp(own4, peer4)));
+  standby.broadcast_arp(1, peer4, peer4);
+  subnet.run(1us);
+  EXPECT_TRUE(reaches(standby, udp(own4, peer4), mac_of("10.0.0.2")));
+  peer.broadcast_arp(2, peer4, peer4, peer.hardware());
+  subnet.run(1us);
+  EXPECT_TRUE(reaches(peer, udp(own4, peer4), mac_of("10.0.0.2")));
+
+  peer.addresses.clear();
+  host.transmit(ethernet(kBroadcastMac, host.mac(), kArp,
+                         arp(2, bytes_of(host.mac()), peer4, peer4, bytes_of(host.mac()))));
+  subnet.run();
+  EXPECT_EQ(standby.arps.back(),
+            arp(2, bytes_of(host.address), peer4, peer4, bytes_of(host.address)));
+  EXPECT_FALSE(reaches(peer, udp(own4, peer4)));
+  EXPECT_EQ(host.tx_drops[Drop::reflected], 1);
+  standby.broadcast_arp(1, peer4, peer4);
+  subnet.run(1us);
+  EXPECT_TRUE(reaches(standby, udp(own4, peer4)));
+}
+
+TEST_F(Neighbourhood, AdvertisementMovesAnAddressOnlyWithTheOverrideFlag) {
+  LinuxPeer& standby = subnet.add_linux();
+  ASSERT_TRUE(reaches(peer, udp(own6, peer6)));
+  for (const std::uint8_t flags : {0, 0x20}) {
+    standby.multicast(everyone6, kIp6,
+                      nd(kNa, flags, peer6, everyone6, peer6, nd_option(2, standby.hardware())));
+    subnet.run(1us);
+    EXPECT_TRUE(reaches(flags == 0 ? peer : standby, udp(own6, peer6)));
+  }
+}
+
+TEST_F(Neighbourhood, LatePathOfAnAddressThatHasMovedBackChangesNothing) {
+  LinuxPeer& port_b = subnet.add_linux();
+  subnet.slow_paths[port_b.address.gid] = 2s;
+  ASSERT_EQ(stream(peer, 1s), 0);
+  port_b.broadcast_arp(1, peer4, peer4);
+  subnet.run(1us);
+  stream(peer, 500ms);
+  ASSERT_EQ(host.path_queries, 2);
+  peer.broadcast_arp(1, peer4, peer4);
+  subnet.run();
+  EXPECT_EQ(peer.packets.size(), 5);
+  EXPECT_EQ(stream(peer, 5s), 0);
+  EXPECT_TRUE(port_b.packets.empty());
+}
+
+TEST_F(Neighbourhood, FloodOfUnresolvableDestinationsEvictsNobodyAndTakesBoundedMemory) {
+  LinuxPeer& late = subnet.add_linux({"10.0.0.3"});
+  ASSERT_EQ(stream(peer, 1s), 0);
+  peer.attached.clear();  // Keeps its log of broadcasts out of the measurement.
+  late.attached.clear();
+  Bytes frame = ethernet(kAnyMac, host.mac(), udp(own4, peer4, Bytes(1000)));
+  const std::size_t before = mallinfo2().uordblks;
+  std::size_t most = 0;
+  constexpr std::uint32_t kFlood = 30'000;
+  for (std::uint32_t number = 1; number <= kFlood; ++number) {
+    store_be<std::uint32_t>(&frame[30], 0x0b000000 + number);
+    host.transmit(frame);
+    if (number % 1000 != 0) continue;
+    ASSERT_EQ(stream(peer, 100ms), 0);
+    most = std::max(most, mallinfo2().uordblks);
+  }
+  EXPECT_LT(most, before + (5 << 20));
+  EXPECT_LE(host.interface.neighbour_count(), 4096 + 1);
+  late.send(host, kArp, arp(1, late.hardware(), ip("10.0.0.3"), own4));
+  subnet.run(1ms);
+  EXPECT_TRUE(reaches(late, udp(own4, ip("10.0.0.3"))));
+  subnet.run(4s);
+  std::size_t dropped = 0;
+  for (const auto& entry : host.tx_drops) dropped += entry.second;
+  EXPECT_EQ(dropped, kFlood);
+  EXPECT_LE(host.notices.size(), 20);
+}
+
+TEST_F(Claiming, ConflictWithAConfiguredAddressIsReportedAndNotBelieved) {
+  for (int count = 0; count < 100; ++count) peer.broadcast_arp(1, own4, own4);
+  subnet.run();
+  EXPECT_EQ(host.notices_with("10.0.0.1 is also used by 80:00:02:00:fe:80"), 8);
+  EXPECT_EQ(host.interface.neighbour_count(), 0);
+}
+
+TEST_F(Claiming, ForwardingClaimsNothing) {
+  EXPECT_TRUE(reaches(peer, udp(ip("10.0.0.77"), peer4)));
+  EXPECT_EQ(host.interface.claims().size(), 2);
+}
+
+TEST_F(Claiming, AddressesAndGroupsComeAndGoAtRunTime) {
+  const IpPrefix prefix = parse_prefix("10.5.0.1/24").value();
+  ASSERT_TRUE(host.interface.add_address(prefix, subnet.now));
+  ASSERT_TRUE(host.interface.join_group(ip("239.1.1.1"), subnet.now));
+  subnet.run(5s);
+  EXPECT_EQ(peer.arps.at(0), arp(1, bytes_of(host.address), prefix.address, prefix.address));
+  EXPECT_EQ(host.group_state(ip("239.1.1.1")), "joined");
+  EXPECT_TRUE(reaches(peer, udp(prefix.address, ip("10.5.0.255"))));
+  peer.broadcast_arp(1, peer4, prefix.address);
+  subnet.run();
+  EXPECT_TRUE(host.frames.empty());
+
+  ASSERT_TRUE(host.interface.remove_address(prefix, subnet.now));
+  ASSERT_TRUE(host.interface.leave_group(ip("239.1.1.1"), subnet.now));
+  peer.broadcast_arp(1, peer4, prefix.address);
+  subnet.run();
+  EXPECT_EQ(host.frames.size(), 1);
+  EXPECT_EQ(host.group_state(ip("239.1.1.1")), "none");
+  EXPECT_FALSE(reaches(peer, udp(own4, ip("10.5.0.255"))));
+  EXPECT_EQ(host.interface.remove_address(prefix, subnet.now).error().code, ENOENT);
+  EXPECT_EQ(host.interface.leave_group(ip("239.1.1.1"), subnet.now).error().code, ENOENT);
+  EXPECT_EQ(host.interface.join_group(peer4, subnet.now).error().code, EINVAL);
+}
+
+TEST_F(Claiming, FloodOfClaimsIsBoundedAndSparesConfiguredAddresses) {
+  for (std::uint32_t number = 0; number < 4200; ++number) {
+    host.transmit(
+        ethernet(kBroadcastMac, kStation, kArp,
+                 arp(1, bytes_of(kStation), IpAddress::ipv4(0x0b000001 + number), ip("10.0.9.9"))));
+  }
+  subnet.run();
+  const auto claims = host.interface.claims();
+  EXPECT_LE(claims.size(), 4096);
+  EXPECT_EQ(std::ranges::count(claims, true, &ClaimInfo::answered), 2);
+  EXPECT_EQ(host.sent, 4200);
+}
+
+// net_bonding gives the active member the bond's MAC, and the others their own.
+TEST_F(Claiming, BondFailsOverAndBack) {
+  for (const bool has_own_mac : {false, true}) {
+    Registry process;
+    const IpAddress by_driver = ip(has_own_mac ? "10.0.1.1" : "10.0.2.1");
+    const IpAddress by_application = IpAddress::ipv4(by_driver.low32() + 1);
+    std::array members{&subnet.add_host({}, {.addresses = {{by_driver, 16}}}, nullptr, &process),
+                       &subnet.add_host({}, {}, nullptr, &process)};
+    const std::array first_macs{members[0]->mac(), members[1]->mac()};
+    const Mac bond = has_own_mac ? kStation : first_macs[0];
+    members[0]->interface.set_mac(bond, subnet.now);
+    members[0]->transmit(
+        ethernet(kBroadcastMac, bond, kArp, arp(1, bytes_of(bond), by_application, peer4)));
+    subnet.run();
+    for (const unsigned active : {1, 0, 1}) {
+      peer.arps.clear();
+      for (const unsigned index : {0, 1}) {
+        members[index]->interface.set_mac(index == active ? bond : first_macs[index], subnet.now);
+      }
+      subnet.run(10ms);
+      peer.broadcast_arp(1, peer4, by_driver);
+      subnet.run(10ms);
+      const Bytes own = bytes_of(members[active]->address);
+      EXPECT_EQ(peer.arps, (Packets{arp(1, own, by_driver, by_driver),
+                                    arp(1, own, by_application, by_application),
+                                    arp(2, own, by_driver, peer4, peer.hardware())}));
+      EXPECT_TRUE(members[1 - active]->interface.claims().empty());
+    }
+    subnet.run(5s);
+  }
+}
+
+}  // namespace
+}  // namespace ibpmd::ipoib::test
