@@ -8,11 +8,13 @@
 #include <string_view>
 #include <utility>
 
+#include "common/text.hpp"
+
 namespace ibpmd::app {
 
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
-  throw std::runtime_error{fmt::format(format, std::forward<Args>(args)...)};
+  throw std::runtime_error{printable(fmt::format(format, std::forward<Args>(args)...))};
 }
 
 // For calls that return a negative errno. `step` completes "cannot ...".

@@ -68,7 +68,7 @@ int run_program(int argc, char** argv, const std::string& name, const std::strin
     return body(split_command_line(arguments));
   } catch (const std::exception& error) {
     std::fflush(stdout);
-    std::fprintf(stderr, "%s: %s\n", name.c_str(), printable(error.what()).c_str());
+    std::fprintf(stderr, "%s: %s\n", name.c_str(), error.what());
     return 1;
   }
 }

@@ -92,14 +92,15 @@ class Plot {
     std::string legend;
     for (std::size_t s = 0; s < series_.size(); ++s) {
       const char* const colour = kColours[s % kColours.size()];
+      const int radius = s == 0 ? 5 : 3;  // So that an equal series does not hide the first.
       std::string line;
       for (std::size_t i = 0; i < series_[s].points.size(); ++i) {
         const auto& [label, value] = series_[s].points[i];
         if (value.is_null()) continue;
         line += fmt::format("{:.1f},{:.1f} ", x_of(i), y_of(value.number()));
         svg += fmt::format(
-            R"(<circle cx="{:.1f}" cy="{:.1f}" r="3.5" fill="{}"><title>{}: {}</title></circle>)",
-            x_of(i), y_of(value.number()), colour, escape(label), value.text());
+            R"(<circle cx="{:.1f}" cy="{:.1f}" r="{}" fill="{}"><title>{}: {}</title></circle>)",
+            x_of(i), y_of(value.number()), radius, colour, escape(label), value.text());
       }
       svg += fmt::format(R"(<polyline points="{}" fill="none" stroke="{}" stroke-width="2"/>)",
                          line, colour);
@@ -128,7 +129,7 @@ class Plot {
                        escape(words));
   }
 
-  // 1, 2 or 5 times a power of ten.
+  // The smallest round step whose lines cover every value.
   [[nodiscard]] double grid_step() const {
     double highest = 0;
     for (const Series& series : series_) {
@@ -136,7 +137,7 @@ class Plot {
     }
     if (highest <= 0) return 1;
     const double power = std::pow(10, std::floor(std::log10(highest / kGridLines)));
-    for (const double factor : {1, 2, 5}) {
+    for (const double factor : {1.0, 1.5, 2.0, 3.0, 4.0, 5.0, 6.0, 8.0}) {
       if (factor * power * kGridLines >= highest) return factor * power;
     }
     return 10 * power;

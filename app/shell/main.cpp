@@ -92,7 +92,7 @@ class Shell {
       try {
         run({"", parse_script(*line)});
       } catch (const std::exception& error) {
-        fmt::print(stderr, "{}\n", app::printable(error.what()));
+        fmt::print(stderr, "{}\n", error.what());
       }
       if (app::interrupted()) fmt::print("\n");  // After the terminal's "^C".
     }
