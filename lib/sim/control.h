@@ -6,7 +6,7 @@
 
 // What exists now.
 #define IBPMD_SIM_RESOURCES(X) \
-  X(contexts) X(pds) X(mrs) X(cqs) X(qps) X(ahs) X(attachments) X(umad_files) X(locked_bytes)
+  X(contexts) X(pds) X(mrs) X(cqs) X(qps) X(attachments) X(umad_files) X(locked_bytes)
 
 // Why a datagram went no further. The first four are counted at the sender.
 #define IBPMD_SIM_DROPS(X)                                                             \

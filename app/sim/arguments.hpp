@@ -1,0 +1,21 @@
+// The command line.
+#pragma once
+
+#include "ibpmd/sim/daemon/plan.hpp"
+
+namespace ibpmd::sim {
+
+extern const std::string_view kUsage;
+
+struct UpCommand {
+  UpOptions options;
+  bool start_sm = true;
+  std::string standby_host;
+};
+
+// These take the words after the command's name, and fail with a message for the user.
+UpCommand parse_up(const Words& words);
+// Returns the words for the daemon.
+Words parse_sm(const Words& words);
+
+}  // namespace ibpmd::sim
