@@ -33,11 +33,11 @@ def sees_through_unity_files() -> bool:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "drivers/net/ib/flawed.cpp")
         source.parent.mkdir(parents=True)
-        source.write_text("int* flawed() { return 0; }\n")
+        source.write_text("bool flawed(int x) { return x == x; }\n")
         unity = Path(folder, "unity.cpp")
         unity.write_text(f"#include<{source}>\n")
         result = tidy(unity, "--")
-    return result.returncode != 0 and "modernize-use-nullptr" in result.stdout
+    return result.returncode != 0 and "misc-redundant-expression" in result.stdout
 
 
 def sources_in(unit: Path) -> set[Path]:

@@ -21,8 +21,6 @@ test_env = environment({
 # What a test that brings a subnet up loads or runs, beside what it links.
 test_needs = [get_variable('sim_targets', []), get_variable('net_ib_lib', [])]
 
-test_dpdk_dep = dpdk_dep
-
 subdir('support')
 subdir('base')
 subdir('ib')
