@@ -1,9 +1,92 @@
 # As system headers, because DPDK's are not clean C++20.
 libdpdk = dependency('libdpdk', version: '>=22.11', include_type: 'system')
 dpdk_dep = declare_dependency(dependencies: libdpdk, compile_args: '-DALLOW_EXPERIMENTAL_API')
-driver_include = include_directories('.')
+verbs_deps = [dependency('libibverbs', include_type: 'system'),
+              dependency('libmlx5', include_type: 'system')]
+# libdpdk.pc lists no driver libraries, and a bus counts as a driver.
+bus_vdev_dep = cxx.find_library('rte_bus_vdev', dirs: libdpdk.get_variable('libdir'))
 
+sdk_dir = get_option('sdk_dir')
+if sdk_dir == ''
+  sdk_dir = run_command(meson.project_source_root() / 'scripts' / 'sdk-headers.sh',
+    meson.project_build_root() / 'dpdk-sdk', check: true).stdout().strip()
+endif
+
+driver_include = include_directories('.')
 subdir('offload')
 
-net_ib_dep = declare_dependency(include_directories: driver_include, dependencies: dpdk_dep)
+driver_internal_dep = declare_dependency(
+  include_directories: driver_include,
+  # rte_ring's C11 form is the same code on x86, and ThreadSanitizer can follow it.
+  compile_args: ['-DALLOW_INTERNAL_API', '-DRTE_USE_C11_MEM_MODEL', '-isystem' + sdk_dir],
+  dependencies: [dpdk_dep, bus_vdev_dep, verbs_deps, dependency('numa'), ipoib_dep, mad_dep,
+                 fmt_dep, threads_dep])
+
+driver_sources = offload_sources + files(
+  'datapath/data_path.cpp',
+  'datapath/gate.cpp',
+  'datapath/handover.cpp',
+  'datapath/poller.cpp',
+  'datapath/queues.cpp',
+  'datapath/sender.cpp',
+  'devargs.cpp',
+  'ethdev/filter_ops.cpp',
+  'ethdev/information.cpp',
+  'ethdev/lifecycle_ops.cpp',
+  'ethdev/queue_ops.cpp',
+  'ethdev/statistics.cpp',
+  'ethdev/vdev.cpp',
+  'hca/adapter.cpp',
+  'hca/device.cpp',
+  'hca/endpoint.cpp',
+  'hca/handles.cpp',
+  'hca/self_check.cpp',
+  'inspection.cpp',
+  'log.cpp',
+  'memory/memory_map.cpp',
+  'memory/quarantine.cpp',
+  'memory/regions.cpp',
+  'port.cpp',
+  'rte_pmd_ib.cpp',
+  'service/command_thread.cpp',
+  'service/control_thread.cpp',
+  'service/fabric_link.cpp',
+  'service/lifecycle.cpp',
+  'service/network.cpp',
+  'service/notifier.cpp',
+  'service/port_monitor.cpp',
+  'service/recovery.cpp',
+  'service/send_resources.cpp',
+  'service/services.cpp',
+  'service/status_board.cpp',
+  'telemetry.cpp',
+)
+
+net_ib_libs = both_libraries('rte_net_ib', driver_sources,
+  dependencies: driver_internal_dep,
+  # Most of the time to compile a file goes to DPDK's headers, so this takes a third as long.
+  override_options: ['unity=on', 'unity_size=9'],
+  gnu_symbol_visibility: 'inlineshidden',
+  # Never unloaded: DPDK keeps its callbacks, and an abandoned thread may still be running it.
+  link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'version.map',
+              '-Wl,-z,nodelete'],
+  link_depends: 'version.map',
+  version: meson.project_version(),
+  install_rpath: '$ORIGIN',
+  install: true)
+net_ib_lib = net_ib_libs.get_shared_lib()
 install_headers('rte_pmd_ib.h')
+
+# A constructor registers the driver and nothing need refer to it, so --as-needed would drop it.
+net_ib_dep = declare_dependency(link_with: net_ib_lib, include_directories: driver_include,
+  link_args: '-Wl,--undefined=rte_pmd_ib_get_info', dependencies: dpdk_dep)
+meson.override_dependency('ibpmd', declare_dependency(dependencies: [net_ib_dep, mad_dep]))
+
+import('pkgconfig').generate(name: 'ibpmd',
+  description: 'DPDK for InfiniBand: the net_ib driver and the MAD library',
+  requires: 'libdpdk',
+  requires_private: ['libibverbs', 'libmlx5', 'libibumad', 'fmt', 'numa'],
+  # One comma-joined word, because pkg-config and build systems reorder separate ones.
+  libraries: ['-L${libdir}', '-Wl,--push-state,--no-as-needed,--whole-archive,-lrte_net_ib,--pop-state',
+              '-libpmd-mad'],
+  libraries_private: ['-lstdc++'])

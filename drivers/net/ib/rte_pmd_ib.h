@@ -118,18 +118,27 @@ struct rte_pmd_ib_mad_request {
   uint8_t method;
   uint16_t attribute;
   uint32_t modifier;
-  uint32_t timeout_ms; /* For all tries together. 0 for the default of 5 s. */
-  const void* data;    /* The MAD from byte 24 on; the rest is sent as zeros. */
+  uint32_t timeout_ms;     /* For all tries together. 0 for the default of 5 s. */
+  uint64_t component_mask; /* Subnet administration only. */
+  const void* data;        /* What follows the class's headers. */
   size_t length;
   uint64_t reserved[2]; /* Zero. */
 };
 
-/* Sends a request through the port's MAD service, and waits for its one outcome. Copies at most
- * `room` bytes of the response, headers included and reassembled, and returns its whole length.
- * The MAD status is in the response. Fails with -ETIMEDOUT, -ENETDOWN while the adapter is away,
- * or -ECANCELED if it is reset or closed meanwhile. Other classes are served by libibpmd-mad. */
-int rte_pmd_ib_mad_request(uint16_t port_id, const struct rte_pmd_ib_mad_request* request,
-                           void* response, size_t room);
+struct rte_pmd_ib_mad_response {
+  void* data;           /* In: where to put what follows the class's headers, reassembled. */
+  size_t room;          /* In. */
+  size_t length;        /* Out: the whole length, which may be more than `room`. */
+  uint32_t record_size; /* Out: the distance between the records of an SA table. */
+  uint16_t status;      /* Out: the MAD status, if the call fails with -EREMOTEIO or -ENOENT. */
+  uint64_t reserved[2];
+};
+
+/* Sends a request through the port's MAD service, and waits for its one outcome. Fails with
+ * -ETIMEDOUT, -ENETDOWN while the adapter is away, or -ECANCELED if it is reset or closed
+ * meanwhile. libibpmd-mad serves the other classes, and does not make the caller wait. */
+int rte_pmd_ib_send_mad(uint16_t port_id, const struct rte_pmd_ib_mad_request* request,
+                        struct rte_pmd_ib_mad_response* response);
 
 #ifdef __cplusplus
 }

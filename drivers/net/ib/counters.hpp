@@ -1,0 +1,70 @@
+// What a port counts.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "ibpmd/ipoib/drop.hpp"
+
+namespace ibpmd::driver {
+
+inline constexpr std::uint16_t kMaxQueues = 16;
+
+// Written by one thread at a time, so that adding needs no atomic read-modify-write.
+class Counter {
+ public:
+  void add(std::uint64_t amount = 1) noexcept { set(get() + amount); }
+  void set(std::uint64_t value) noexcept { value_.store(value, std::memory_order_relaxed); }
+  [[nodiscard]] std::uint64_t get() const noexcept {
+    return value_.load(std::memory_order_relaxed);
+  }
+
+ private:
+  std::atomic<std::uint64_t> value_{0};
+};
+
+// statistics.cpp has their names.
+enum class Stat : std::uint8_t {
+  kRxPackets,
+  kRxBytes,
+  kTxPackets,
+  kTxBytes,
+  kTxQueueFull,
+  kRxOutOfBuffer,
+  kRxRingFull,
+  kRxNoMbuf,
+  kRxTooLong,
+  kRxQueueStopped,
+  kRxFlushed,
+  kRxControlOverflow,
+  kTxBadLength,
+  kTxBadOffload,
+  kTxHandoverFull,
+  kTxFlushed,
+  kTxCopied,
+  kTxHandedOver,
+  kTxControl,
+  kResets,
+  kCount,
+};
+
+// The counters of one writer: a queue, the poller or the service.
+struct alignas(64) Counters {
+  Counter& operator[](Stat stat) noexcept { return stats[static_cast<std::size_t>(stat)]; }
+  const Counter& operator[](Stat stat) const noexcept {
+    return stats[static_cast<std::size_t>(stat)];
+  }
+  void drop_inbound(ipoib::Drop reason) noexcept {
+    inbound_drops[static_cast<std::size_t>(reason)].add();
+  }
+  void drop_outbound(ipoib::Drop reason) noexcept {
+    outbound_drops[static_cast<std::size_t>(reason)].add();
+  }
+
+  std::array<Counter, static_cast<std::size_t>(Stat::kCount)> stats;
+  std::array<Counter, ipoib::kDrops.size()> inbound_drops;
+  std::array<Counter, ipoib::kDrops.size()> outbound_drops;
+};
+
+}  // namespace ibpmd::driver

@@ -1,0 +1,415 @@
+#include "datapath/poller.hpp"
+
+#include "datapath/received.hpp"
+#include "datapath/try_lock.hpp"
+#include "hca/mlx5_rings.hpp"
+#include "hca/verbs_rings.hpp"
+#include "offload/rx_offload.hpp"
+
+namespace ibpmd::driver {
+namespace {
+
+using hca::Completion;
+using hca::kMaxBatch;
+
+// What a completion's length counts and a frame's does not.
+constexpr std::uint32_t kCompletionExcess = kGrhSize - ipoib::kFrameLead;
+
+std::uint32_t first_room_of(rte_mempool* pool) {
+  return rte_pktmbuf_data_room_size(pool) - kPostOffset;
+}
+
+std::uint32_t later_room_of(rte_mempool* pool) {
+  return rte_pktmbuf_data_room_size(pool) - RTE_PKTMBUF_HEADROOM;
+}
+
+// The mbufs, and then the scratch buffer: no datagram is too long, so none can stop the QP.
+std::vector<hca::Piece> layout_of(const PollerSetup& setup) {
+  const std::uint32_t lkey = setup.regions.front().lkey;
+  std::vector<hca::Piece> layout(setup.mbufs_per_entry, {nullptr, later_room_of(setup.pool), lkey});
+  layout.front().length = first_room_of(setup.pool);
+  layout.push_back({setup.queue.buffer.data(),
+                    static_cast<std::uint32_t>(setup.queue.buffer.size()), setup.queue.lkey});
+  return layout;
+}
+
+// The eight bytes from data_off to port, as they are in a frame of one segment.
+std::uint64_t rearm_word(std::uint16_t port_id) {
+  rte_mbuf model{};
+  model.data_off = kFrameOffset;
+  rte_mbuf_refcnt_set(&model, 1);
+  model.nb_segs = 1;
+  model.port = port_id;
+  return load<std::uint64_t>(&model.data_off);
+}
+
+template <class Ring>
+class RingPoller final : public Poller {
+  using Batch = typename Ring::Batch;
+
+ public:
+  explicit RingPoller(const PollerSetup& setup)
+      : Poller{setup.node},
+        slots_{make_array<rte_mbuf*>(setup.node, setup.queue.entries * setup.mbufs_per_entry)},
+        pool_{setup.pool},
+        rearm_{rearm_word(setup.port_id)},
+        entries_{setup.queue.entries},
+        first_room_{first_room_of(pool_)},
+        buffer_offset_{static_cast<std::uint32_t>(sizeof(rte_mbuf) + rte_pktmbuf_priv_size(pool_))},
+        mbufs_per_entry_{setup.mbufs_per_entry},
+        uniform_{mbufs_per_entry_ == 1 && setup.regions.size() == 1 &&
+                 (rte_pktmbuf_priv_flags(pool_) & RTE_PKTMBUF_POOL_F_PINNED_EXT_BUF) == 0},
+        may_skip_ring_{uniform_ && setup.queues.size() == 1},
+        queues_{setup.queues},
+        rss_{setup.rss},
+        counters_{setup.counters},
+        probe_token_{setup.probe_token},
+        regions_{setup.regions},
+        ring_{setup.queue, layout_of(setup), setup.fault} {
+    if (!allocate(slots_.get(), entries_ * mbufs_per_entry_, nullptr) && !allocate_with_cache()) {
+      fail(ENOMEM,
+           "mbuf pool {} cannot spare {} mbufs for the receive ring: make it larger, or ask for "
+           "fewer receive descriptors",
+           pool_->name, entries_ * mbufs_per_entry_);
+    }
+    for (std::uint32_t first = 0; first < entries_; first += kMaxBatch) {
+      const Batch batch = ring_.vacant(kMaxBatch);
+      for (unsigned index = 0; index < batch.size; ++index) point_at_slot(batch, index, first);
+      ring_.post(batch);
+    }
+  }
+
+  std::uint16_t receive(ReceiveQueue& queue, rte_mbuf** frames,
+                        std::uint16_t room) noexcept override {
+    if (may_skip_ring_ && !rss_.enabled() && lock_.try_lock()) [[likely]] {
+      // What is in the ring came first. Only the lock's holder adds to it.
+      const bool skip = rte_ring_empty(queue.ring.get()) != 0;
+      const std::uint16_t count = skip ? receive_directly(queue, frames, room) : 0;
+      lock_.unlock();
+      if (skip) [[likely]] {
+        return count;
+      }
+    }
+    // With one queue, polling ahead of the reader would only move the backlog into its ring.
+    if (queues_.size() > 1 || rte_ring_count(queue.ring.get()) < room) poll(Role::kApplication);
+    return queue.receive_from_ring(frames, room);
+  }
+
+  unsigned poll(Role role) noexcept override {
+    if (!lock_.try_lock()) return 0;
+    polls_[raw(role)].add();
+    // A stand-in would strand mbufs in the cache of an lcore that never needs them again.
+    rte_mempool_cache* const cache = role == Role::kStandIn ? nullptr : own_cache();
+    unsigned total = 0;
+    for (unsigned count = 1; count != 0 && total < kMaxBatch && (total == 0 || next_ == 0);) {
+      total += count = distribute(take_batch(kMaxBatch - total), cache);
+    }
+    lock_.unlock();
+    return total;
+  }
+
+  void surrender(Quarantine& quarantine) noexcept override {
+    for (rte_mbuf* mbuf : std::span{slots_.get(), entries_ * mbufs_per_entry_}) {
+      quarantine.add(mbuf);
+    }
+  }
+
+ private:
+  [[nodiscard]] rte_mempool_cache* own_cache() const noexcept {
+    return rte_mempool_default_cache(pool_, rte_lcore_id());
+  }
+
+  [[nodiscard]] bool allocate(rte_mbuf** mbufs, unsigned count, rte_mempool_cache* cache) noexcept {
+    return rte_mempool_generic_get(pool_, reinterpret_cast<void**>(mbufs), count, cache) == 0;
+  }
+
+  [[nodiscard]] bool allocate_with_cache() noexcept {
+    return allocate(slots_.get(), entries_ * mbufs_per_entry_, own_cache());
+  }
+
+  [[nodiscard]] Batch take_batch(unsigned limit) noexcept {
+    return ring_.completed(std::min(limit, entries_ - next_));
+  }
+
+  void finish(const Batch& batch) noexcept {
+    ring_.repost(batch);
+    next_ = (next_ + batch.size) & (entries_ - 1);
+    completions_.add(batch.size);
+  }
+
+  // In a uniform ring: moves the batch's mbufs to `taken`, and gives their entries fresh ones,
+  // whose addresses follow from their own, so they are not touched. False if the pool is short.
+  [[nodiscard, gnu::always_inline]] bool exchange(const Batch& batch, rte_mbuf** taken,
+                                                  rte_mempool_cache* cache) noexcept {
+    std::array<rte_mbuf*, kMaxBatch> fresh;
+    if (!allocate(fresh.data(), batch.size, cache)) [[unlikely]] {
+      return false;
+    }
+    rte_mbuf** const slots = &slots_[next_];
+    const std::size_t offset = buffer_offset_ + kPostOffset;
+    for (unsigned index = 0; index < batch.size; ++index) {
+      taken[index] = std::exchange(slots[index], fresh[index]);
+      batch.set_address(index, 0, reinterpret_cast<std::uint8_t*>(fresh[index]) + offset);
+      // The datagram's headers lie on two cache lines, and the adapter has just written both.
+      const auto* headers = reinterpret_cast<const std::uint8_t*>(taken[index]) + offset + kGrhSize;
+      rte_prefetch0(headers);
+      rte_prefetch0(headers + RTE_CACHE_LINE_SIZE);
+    }
+    return true;
+  }
+
+  static void stamp(rte_mbuf* mbuf, std::uint64_t rearm, std::uint32_t length) noexcept {
+    store(&mbuf->data_off, rearm);
+    mbuf->ol_flags = 0;
+    mbuf->pkt_len = length;
+    mbuf->data_len = static_cast<std::uint16_t>(length);
+  }
+
+  [[gnu::always_inline]] std::uint16_t receive_directly(ReceiveQueue& queue, rte_mbuf** frames,
+                                                        std::uint16_t room) noexcept {
+    polls_[raw(Role::kApplication)].add();
+    std::uint16_t count = 0;
+    for (;;) {
+      const Batch batch = take_batch(std::min<unsigned>(room - count, kMaxBatch));
+      if (batch.size == 0) break;
+      if (!exchange(batch, frames + count, own_cache())) [[unlikely]] {
+        distribute_one_by_one(batch, own_cache());
+        break;
+      }
+      count += translate(batch, queue, frames + count);
+      finish(batch);
+      // Only the ring's end or the size of a batch can have left more behind.
+      if (count == room || (next_ != 0 && batch.size != kMaxBatch)) break;
+    }
+    if ((queue.offloads & kRxChecksumOffloads) != 0) [[unlikely]] {
+      for (rte_mbuf* frame : std::span{frames, count}) annotate(frame, queue.offloads);
+    }
+    return count;
+  }
+
+  // Turns the batch's mbufs into frames, and returns how many are left.
+  [[gnu::always_inline]] unsigned translate(const Batch& batch, ReceiveQueue& queue,
+                                            rte_mbuf** mbufs) noexcept {
+    const ipoib::FastPath& translator = *queue.translator;
+    const std::uint64_t rearm = rearm_;
+    const std::uint32_t first_room = first_room_;
+    unsigned dropped = 0;
+    std::uint64_t bytes = 0;
+    for (unsigned index = 0; index < batch.size; ++index) {
+      rte_mbuf* const mbuf = mbufs[index];
+      const Completion completion = batch.completion(index);
+      std::uint8_t* const datagram = datagram_in(mbuf);
+      stamp(mbuf, rearm, completion.length - kCompletionExcess);
+      if (completion.length <= first_room &&
+          translator.inbound_at_once(datagram, completion.length - kGrhSize, completion.slid,
+                                     completion.has_grh)) [[likely]] {
+        mbuf->packet_type = ip_packet_type(datagram - ipoib::kFrameLead);
+        bytes += completion.length - kCompletionExcess;
+      } else if (translate_unusual(batch, index, queue, mbuf)) {
+        bytes += mbuf->pkt_len;
+      } else {
+        mbufs[index] = nullptr;
+        ++dropped;
+      }
+    }
+    if (dropped != 0) [[unlikely]] {
+      (void)std::remove(mbufs, mbufs + batch.size, nullptr);
+    }
+    queue.counters[Stat::kRxPackets].add(batch.size - dropped);
+    queue.counters[Stat::kRxBytes].add(bytes);
+    return batch.size - dropped;
+  }
+
+  [[gnu::noinline]] bool translate_unusual(Batch batch, unsigned index, ReceiveQueue& queue,
+                                           rte_mbuf* mbuf) noexcept {
+    const Completion completion = batch.completion(index);
+    if (!screen(datagram_in(mbuf), completion)) {
+      rte_mbuf_raw_free(mbuf);
+      return false;
+    }
+    stash_arrival(mbuf, completion);
+    return translate_in_full(*queue.translator, mbuf, queue.counters);
+  }
+
+  // Gives the service its copy of ARP and ND. False for a datagram that goes no further.
+  [[gnu::always_inline]] bool screen(const std::uint8_t* datagram,
+                                     const Completion& completion) noexcept {
+    if (completion.length <= first_room_ && ipoib::holds_be16(datagram, RTE_ETHER_TYPE_IPV4))
+        [[likely]] {
+      return true;
+    }
+    return screen_unusual(datagram, completion);
+  }
+
+  [[gnu::noinline]] bool screen_unusual(const std::uint8_t* datagram,
+                                        Completion completion) noexcept {
+    const std::uint32_t length = completion.length - kGrhSize;
+    if (completion.length > first_room_ + (mbufs_per_entry_ - 1) * later_room_of(pool_)) {
+      counters_[Stat::kRxTooLong].add();
+      return false;
+    }
+    if (ipoib::holds_be16(datagram, kProbeEtherType) &&
+        length == ipoib::kIpoibHeaderSize + sizeof probe_token_ &&
+        load<std::uint64_t>(datagram + ipoib::kIpoibHeaderSize) == probe_token_) {
+      probes_.add();
+      return false;
+    }
+    if (ipoib::is_control(datagram) && completion.length <= first_room_) {
+      Handover::Record record;
+      record.arrival = {completion.slid, completion.has_grh, completion.source};
+      record.length = length;
+      std::memcpy(record.bytes.data(), datagram, length);
+      if (!control_.push(record)) counters_[Stat::kRxControlOverflow].add();
+    }
+    return true;
+  }
+
+  unsigned distribute(const Batch& batch, rte_mempool_cache* cache) noexcept {
+    if (batch.size == 0) return 0;
+    std::array<rte_mbuf*, kMaxBatch> mbufs;
+    if (!uniform_ || !exchange(batch, mbufs.data(), cache)) [[unlikely]] {
+      distribute_one_by_one(batch, cache);
+      return batch.size;
+    }
+    Bins bins;
+    const std::uint64_t rearm = rearm_;
+    for (unsigned index = 0; index < batch.size; ++index) {
+      rte_mbuf* const mbuf = mbufs[index];
+      const Completion completion = batch.completion(index);
+      stamp(mbuf, rearm, completion.length - kCompletionExcess);
+      if (screen(datagram_in(mbuf), completion)) [[likely]] {
+        sort_into(bins, mbuf, completion);
+      } else {
+        rte_mbuf_raw_free(mbuf);
+      }
+    }
+    finish(batch);
+    deliver(bins);
+    return batch.size;
+  }
+
+  // For scattered receive, a pool in several regions, and a pool that is running out.
+  [[gnu::noinline]] void distribute_one_by_one(Batch batch, rte_mempool_cache* cache) noexcept {
+    Bins bins;
+    for (unsigned index = 0; index < batch.size; ++index) {
+      rte_mbuf** const slots = &slots_[(next_ + index) * mbufs_per_entry_];
+      const Completion completion = batch.completion(index);
+      // Whatever is not taken stays in its slot, and is posted again.
+      if (screen(datagram_in(slots[0]), completion)) {
+        if (rte_mbuf* chain = take_chain(slots, completion.length, cache)) {
+          sort_into(bins, chain, completion);
+        } else {
+          counters_[Stat::kRxNoMbuf].add();
+        }
+      }
+      point_at_slot(batch, index, next_);
+    }
+    finish(batch);
+    deliver(bins);
+  }
+
+  [[nodiscard]] rte_mbuf* take_chain(rte_mbuf** slots, std::uint32_t length,
+                                     rte_mempool_cache* cache) noexcept {
+    const std::uint32_t later_room = later_room_of(pool_);
+    std::uint32_t rest = length - std::min(length, first_room_);
+    const unsigned count = 1 + (rest + later_room - 1) / later_room;
+    std::array<rte_mbuf*, hca::kMaxReceivePieces> taken;
+    if (!allocate(taken.data(), count, cache)) return nullptr;
+    std::swap_ranges(slots, slots + count, taken.begin());
+    stamp(taken[0], rearm_, length - rest - kCompletionExcess);
+    for (unsigned index = 1; index < count; ++index) {
+      stamp(taken[index], rearm_, std::min(rest, later_room));
+      taken[index]->data_off = RTE_PKTMBUF_HEADROOM;
+      rest -= taken[index]->data_len;
+      taken[index - 1]->next = taken[index];
+    }
+    taken[0]->nb_segs = count;
+    taken[0]->pkt_len = length - kCompletionExcess;
+    return taken[0];
+  }
+
+  void point_at_slot(const Batch& batch, unsigned index, std::uint32_t first) noexcept {
+    for (unsigned piece = 0; piece < mbufs_per_entry_; ++piece) {
+      const rte_mbuf* mbuf = slots_[(first + index) * mbufs_per_entry_ + piece];
+      const auto* buffer = static_cast<const std::uint8_t*>(mbuf->buf_addr);
+      const auto after =
+          std::ranges::upper_bound(regions_, reinterpret_cast<std::uintptr_t>(buffer), {},
+                                   [](const Region& region) { return region.extent.start; });
+      batch.set_address(index, piece, buffer + (piece == 0 ? kPostOffset : RTE_PKTMBUF_HEADROOM));
+      batch.set_lkey(index, piece, std::prev(after)->lkey);
+    }
+  }
+
+  // A batch, sorted by queue, so that each ring is written once.
+  struct Bins {
+    std::array<std::uint8_t, kMaxQueues> sizes{};
+    std::array<std::array<rte_mbuf*, kMaxBatch>, kMaxQueues> mbufs;
+  };
+
+  [[gnu::always_inline]] void sort_into(Bins& bins, rte_mbuf* mbuf,
+                                        const Completion& completion) noexcept {
+    stash_arrival(mbuf, completion);
+    const Rss::Hash hash = rss_.hash(datagram_in(mbuf), mbuf->data_len - ipoib::kFrameLead);
+    mbuf->hash.rss = hash.value;
+    if (hash.valid) mbuf->ol_flags = RTE_MBUF_F_RX_RSS_HASH;
+    const std::uint16_t queue = rss_.queue_of(hash);
+    bins.mbufs[queue][bins.sizes[queue]++] = mbuf;
+  }
+
+  // A full ring loses its own packets, and holds up no other.
+  void deliver(Bins& bins) noexcept {
+    for (std::size_t index = 0; index < std::max<std::size_t>(queues_.size(), 1); ++index) {
+      const unsigned size = bins.sizes[index];
+      if (size == 0) continue;
+      rte_mbuf** const mbufs = bins.mbufs[index].data();
+      const bool started =
+          !queues_.empty() && queues_[index]->started.load(std::memory_order_relaxed);
+      const unsigned queued =
+          started ? rte_ring_sp_enqueue_burst(queues_[index]->ring.get(),
+                                              reinterpret_cast<void**>(mbufs), size, nullptr)
+                  : 0;
+      if (queued == size) continue;
+      counters_[started ? Stat::kRxRingFull : Stat::kRxQueueStopped].add(size - queued);
+      rte_pktmbuf_free_bulk(mbufs + queued, size - queued);
+    }
+  }
+
+  TryLock lock_;
+  const DpdkArray<rte_mbuf*> slots_;
+  rte_mempool* const pool_;
+  const std::uint64_t rearm_;
+  const std::uint32_t entries_;
+  std::uint32_t next_ = 0;  // The entry that completes next.
+  const std::uint32_t first_room_;
+  const std::uint32_t buffer_offset_;
+  const std::uint32_t mbufs_per_entry_;
+  // One mbuf for each entry, one key for all, and each buffer just after its mbuf.
+  const bool uniform_;
+  const bool may_skip_ring_;
+  const std::span<const std::unique_ptr<ReceiveQueue>> queues_;
+  const Rss& rss_;
+  Counters& counters_;
+  const std::uint64_t probe_token_;
+  const std::vector<Region> regions_;  // In order of address.
+  Ring ring_;
+};
+
+}  // namespace
+
+std::uint32_t mtu_of_one_mbuf(rte_mempool* pool) noexcept {
+  return first_room_of(pool) - kGrhSize - ipoib::kIpoibHeaderSize;
+}
+
+unsigned mbufs_for(std::uint32_t mtu, rte_mempool* pool) noexcept {
+  const std::uint32_t rest = mtu - std::min(mtu, mtu_of_one_mbuf(pool));
+  return 1 + (rest + later_room_of(pool) - 1) / later_room_of(pool);
+}
+
+std::unique_ptr<Poller> Poller::make(const PollerSetup& setup) {
+  if (setup.access == hca::Access::kDirect) {
+    return std::unique_ptr<Poller>{new (Node{setup.node}) RingPoller<hca::Mlx5ReceiveRing>{setup}};
+  }
+  return std::unique_ptr<Poller>{new (Node{setup.node}) RingPoller<hca::VerbsReceiveRing>{setup}};
+}
+
+}  // namespace ibpmd::driver

@@ -1,0 +1,377 @@
+#include "datapath/sender.hpp"
+
+#include <rte_cycles.h>
+
+#include "datapath/send_slots.hpp"
+#include "datapath/try_lock.hpp"
+#include "hca/mlx5_rings.hpp"
+#include "hca/verbs_rings.hpp"
+#include "offload/tx_offload.hpp"
+
+namespace ibpmd::driver {
+namespace {
+
+using ipoib::kEthernetHeaderSize;
+using ipoib::Outbound;
+using Verdict = Outbound::Verdict;
+
+constexpr std::uint64_t kUnusualFlags = RTE_MBUF_F_INDIRECT | RTE_MBUF_F_EXTERNAL | kTxOffloadFlags;
+
+[[gnu::always_inline]] inline bool is_plain(const rte_mbuf* mbuf) {
+  static_assert(offsetof(rte_mbuf, nb_segs) == offsetof(rte_mbuf, refcnt) + 2);
+  constexpr std::uint32_t kOneReferenceOneSegment = 0x0001'0001;
+  return load<std::uint32_t>(&mbuf->refcnt) == kOneReferenceOneSegment &&
+         (mbuf->ol_flags & kUnusualFlags) == 0 && mbuf->pkt_len == mbuf->data_len &&
+         mbuf->data_off + mbuf->data_len <= mbuf->buf_len && mbuf->next == nullptr;
+}
+
+bool lengths_agree(const rte_mbuf* chain) {
+  std::uint64_t length = 0;
+  const rte_mbuf* segment = chain;
+  for (unsigned left = chain->nb_segs; left > 0; --left, segment = segment->next) {
+    if (segment == nullptr || segment->data_off + segment->data_len > segment->buf_len)
+      return false;
+    length += segment->data_len;
+  }
+  return segment == nullptr && length == chain->pkt_len;
+}
+
+template <class Ring>
+class RingSender final : public Sender {
+  using Writer = typename Ring::Writer;
+
+ public:
+  explicit RingSender(const SenderSetup& setup)
+      : translator_{setup.translator},
+        regions_{setup.regions},
+        counters_{setup.counters},
+        slots_{setup.node, setup.queue.entries},
+        handover_{setup.handover},
+        copies_{setup.queue.buffer, setup.queue.lkey},
+        ring_{setup.queue, setup.addresses, setup.fault} {}
+
+  std::uint16_t send(rte_mbuf** frames, std::uint16_t count) noexcept override {
+    if (signalled_ != slots_.oldest()) slots_.release(ring_.completed(), UINT32_MAX, copies_);
+    if (const std::uint32_t now = regions_.generation(); now != generation_) [[unlikely]] {
+      generation_ = now;
+      window_ = {};
+    }
+    Writer writer = ring_.writer();
+    std::uint16_t taken = send_plain(writer, frames, count);
+    if (taken != count) [[unlikely]] {
+      return send_rest(writer, frames, taken, count);
+    }
+    commit(writer, false);
+    return taken;
+  }
+
+  Outcome send_copy(ipoib::Route route, std::uint16_t ether_type,
+                    ByteView payload) noexcept override {
+    reclaim();
+    Writer writer = ring_.writer();
+    if (!has_room_to_copy(writer, 1, payload.size())) return Outcome::kFull;
+    std::uint8_t* const copy = copies_.take(payload.size());
+    std::ranges::copy(payload, copy);
+    post_copy(writer, route, ether_type, copy, payload.size());
+    commit(writer, true);
+    return Outcome::kSent;
+  }
+
+  Progress reclaim() noexcept override {
+    if (signalled_ != slots_.oldest()) slots_.release(ring_.completed(), UINT32_MAX, copies_);
+    return {ring_.posted(), slots_.oldest()};
+  }
+
+  std::uint32_t clean_up(std::uint32_t most) noexcept override {
+    commit(ring_.writer(), true);
+    // An adapter needs microseconds. The limit is for one that has stopped.
+    constexpr unsigned kWaitsPerSecond = 100;
+    const std::uint64_t deadline = rte_get_timer_cycles() + rte_get_timer_hz() / kWaitsPerSecond;
+    std::uint32_t freed = 0;
+    for (bool expired = false; !expired && freed < most && slots_.mbufs_held() != 0; rte_pause()) {
+      expired = rte_get_timer_cycles() > deadline;
+      freed += slots_.release(ring_.completed(), most - freed, copies_);
+    }
+    return freed;
+  }
+
+  [[nodiscard]] std::uint64_t mbufs_held() const noexcept override { return slots_.mbufs_held(); }
+
+  void surrender(Quarantine& quarantine) noexcept override {
+    slots_.surrender(ring_.posted(), quarantine);
+  }
+
+ private:
+  [[nodiscard]] std::uint32_t room(const Writer& writer) const noexcept {
+    return slots_.entries() - (writer.next() - slots_.oldest());
+  }
+
+  [[nodiscard]] bool has_room_to_copy(const Writer& writer, std::uint32_t count,
+                                      std::uint32_t longest) const noexcept {
+    return count <= room(writer) && CopyBuffer::room_for(count, longest) <= copies_.room();
+  }
+
+  // `urgent`: something waits for every entry so far to complete.
+  [[gnu::always_inline]] void commit(Writer writer, bool urgent) noexcept {
+    if (writer.next() == ring_.posted()) [[unlikely]] {
+      if (!urgent || signalled_ == writer.next()) return;
+      if constexpr (requires { writer.post_nothing(); }) {
+        slots_.hold_copy(writer.next(), copies_);
+        writer.post_nothing();
+      }
+    }
+    const bool signal =
+        urgent || writer.next() - signalled_ >= Ring::kSignalEvery || room(writer) == 0;
+    if (signal) signalled_ = writer.next();
+    ring_.commit(writer, signal);
+  }
+
+  // Sends frames for as long as they are plain, in known memory, and for a known destination.
+  [[gnu::always_inline]] std::uint16_t send_plain(Writer& writer, rte_mbuf** frames,
+                                                  std::uint16_t count) noexcept {
+    const ipoib::FastPath& translator = translator_;
+    const rte_mempool* const pool = slots_.plain_pool();
+    const Region window = window_;
+    const std::uint32_t max_inline = ring_.max_inline();
+    const std::uint32_t first = writer.next();
+    rte_mbuf** const end = frames + std::min<std::uint32_t>(count, room(writer));
+    std::uint64_t bytes = 0;
+    for (rte_mbuf** next = frames; next != end; ++next) {
+      const rte_mbuf* const mbuf = *next;
+      const auto* const frame = rte_pktmbuf_mtod(mbuf, const std::uint8_t*);
+      if (mbuf->pool != pool || !is_plain(mbuf) ||
+          reinterpret_cast<std::uintptr_t>(frame) - window.extent.start >= window.extent.size)
+          [[unlikely]] {
+        break;
+      }
+      const std::uint32_t length = mbuf->data_len;
+      std::uint32_t payload = length - kEthernetHeaderSize;
+      ipoib::Route route{};
+      if (!translator.outbound_at_once(frame, length, route)) [[unlikely]] {
+        const Outbound outbound = translator.outbound_in_full(frame, length);
+        if (outbound.verdict != Verdict::send) break;
+        route = outbound.route;
+        payload = outbound.length;
+      }
+      const auto ether_type = load_be<std::uint16_t>(frame + ipoib::kEtherTypeAt);
+      const hca::Piece piece{frame + kEthernetHeaderSize, payload, window.lkey};
+      if (payload <= max_inline) {
+        writer.post_inline(route, ether_type, piece.data, payload);
+      } else {
+        writer.post(route, ether_type, {&piece, 1});
+      }
+      bytes += length;
+    }
+    const std::uint32_t sent = writer.next() - first;
+    slots_.hold_plain(first, frames, sent);
+    count_sent(sent, bytes);
+    return static_cast<std::uint16_t>(sent);
+  }
+
+  [[gnu::noinline]] std::uint16_t send_rest(Writer writer, rte_mbuf** frames, std::uint16_t taken,
+                                            std::uint16_t count) noexcept {
+    const CopyBuffer::Mark before = copies_.mark();
+    while (taken != count && room(writer) != 0 && send_carefully(writer, frames[taken])) {
+      ++taken;
+      taken += send_plain(writer, frames + taken, count - taken);
+    }
+    if (taken != count) counters_[Stat::kTxQueueFull].add();
+    commit(writer, taken != count || copies_.mark() != before);
+    return taken;
+  }
+
+  // Takes any mbuf at all. False if there is no room for it just now.
+  bool send_carefully(Writer& writer, rte_mbuf* chain) noexcept {
+    if (!lengths_agree(chain)) return discard(chain, Stat::kTxBadLength);
+    if (chain->pkt_len < kEthernetHeaderSize) return discard(chain, ipoib::Drop::too_short);
+    if ((chain->ol_flags & kTxOffloadFlags) != 0) return send_offloaded(writer, chain);
+    if (chain->pkt_len > kLongestFrame) return discard(chain, ipoib::Drop::over_path_mtu);
+
+    std::array<std::uint8_t, ipoib::kOutboundPeek> head;
+    copy_out(chain, 0, std::min(chain->pkt_len, ipoib::kOutboundPeek), head.data());
+    const Outbound outbound = translator_.outbound(head.data(), chain->pkt_len);
+    if (outbound.verdict == Verdict::drop) return discard(chain, outbound.reason);
+    if (outbound.verdict == Verdict::hand_over) {
+      hand_over(chain->pkt_len,
+                [&](std::uint8_t* out) { copy_out(chain, 0, chain->pkt_len, out); });
+      rte_pktmbuf_free(chain);
+      return true;
+    }
+
+    const std::uint32_t length = chain->pkt_len;
+    std::array<hca::Piece, hca::kMaxSendPieces> pieces;
+    if (const unsigned count = gather(chain, outbound.length, pieces)) {
+      slots_.hold_chain(writer.next(), chain);
+      writer.post(outbound.route, raw(outbound.type), {pieces.data(), count});
+      if (is_plain(chain)) slots_.set_plain_pool(chain->pool, writer.next());
+    } else {
+      if (!has_room_to_copy(writer, 1, outbound.length)) return false;
+      std::uint8_t* const copy = copies_.take(outbound.length);
+      copy_out(chain, kEthernetHeaderSize, outbound.length, copy);
+      post_copy(writer, outbound.route, raw(outbound.type), copy, outbound.length);
+      counters_[Stat::kTxCopied].add();
+      rte_pktmbuf_free(chain);
+    }
+    count_sent(1, length);
+    return true;
+  }
+
+  // Points at the payload where it lies. 0 if it is in too many pieces, or in unregistered memory.
+  unsigned gather(const rte_mbuf* segment, std::uint32_t length,
+                  std::span<hca::Piece> pieces) noexcept {
+    unsigned count = 0;
+    for (std::uint32_t skip = kEthernetHeaderSize; length != 0; segment = segment->next) {
+      const std::uint32_t skipped = std::min<std::uint32_t>(skip, segment->data_len);
+      const std::uint32_t used = std::min(length, segment->data_len - skipped);
+      skip -= skipped;
+      if (used == 0) continue;
+      const auto* data = rte_pktmbuf_mtod_offset(segment, const std::uint8_t*, skipped);
+      if (count == pieces.size()) return 0;
+      const std::optional<std::uint32_t> lkey = lkey_of(data, used);
+      if (!lkey) return 0;
+      pieces[count++] = {data, used, *lkey};
+      length -= used;
+    }
+    return count;
+  }
+
+  std::optional<std::uint32_t> lkey_of(const std::uint8_t* data, std::uint32_t length) noexcept {
+    if (window_.extent.contains(data, length)) return window_.lkey;
+    const std::optional<Region> region = regions_.find(data, length);
+    if (!region) return std::nullopt;
+    window_ = *region;
+    window_.extent.size -= std::min<std::size_t>(window_.extent.size, kLongestFrame);
+    return region->lkey;
+  }
+
+  bool send_offloaded(Writer& writer, rte_mbuf* chain) noexcept {
+    const OffloadedFrames frames{chain};
+    if (!frames.valid()) return discard(chain, Stat::kTxBadOffload);
+    if (frames.longest() > kLongestFrame) return discard(chain, ipoib::Drop::over_path_mtu);
+    if (frames.count() > slots_.entries() ||
+        CopyBuffer::room_for(frames.count(), frames.longest()) > copies_.size()) {
+      return discard(chain, Stat::kTxBadOffload);
+    }
+    if (!has_room_to_copy(writer, frames.count(), frames.longest())) return false;
+
+    for (unsigned index = 0; index < frames.count(); ++index) {
+      const CopyBuffer::Mark before = copies_.mark();
+      std::uint8_t* const frame = copies_.take(frames.longest());
+      const std::uint32_t length = frames.write(index, frame);
+      const Outbound outbound = translator_.outbound(frame, length);
+      if (outbound.verdict == Verdict::send) {
+        post_copy(writer, outbound.route, raw(outbound.type), frame + kEthernetHeaderSize,
+                  outbound.length);
+        count_sent(1, length);
+        continue;
+      }
+      if (outbound.verdict == Verdict::drop) {
+        counters_.drop_outbound(outbound.reason);
+      } else {
+        hand_over(length, [&](std::uint8_t* out) { std::memcpy(out, frame, length); });
+      }
+      copies_.undo_since(before);
+    }
+    rte_pktmbuf_free(chain);
+    return true;
+  }
+
+  void post_copy(Writer& writer, ipoib::Route route, std::uint16_t ether_type,
+                 const std::uint8_t* payload, std::uint32_t length) noexcept {
+    const hca::Piece piece = copies_.piece(payload, length);
+    slots_.hold_copy(writer.next(), copies_);
+    writer.post(route, ether_type, {&piece, length != 0 ? 1U : 0U});
+  }
+
+  template <class Write>
+  void hand_over(std::uint32_t length, const Write& write) noexcept {
+    Handover::Record record;
+    record.length = length;
+    write(record.bytes.data());
+    counters_[handover_->push(record) ? Stat::kTxHandedOver : Stat::kTxHandoverFull].add();
+  }
+
+  void count_sent(std::uint32_t packets, std::uint64_t bytes) noexcept {
+    counters_[Stat::kTxPackets].add(packets);
+    counters_[Stat::kTxBytes].add(bytes);
+  }
+
+  bool discard(rte_mbuf* chain, Stat reason) noexcept {
+    counters_[reason].add();
+    rte_pktmbuf_free(chain);
+    return true;
+  }
+
+  bool discard(rte_mbuf* chain, ipoib::Drop reason) noexcept {
+    counters_.drop_outbound(reason);
+    rte_pktmbuf_free(chain);
+    return true;
+  }
+
+  const ipoib::FastPath& translator_;
+  RegionTable& regions_;
+  Counters& counters_;
+  // The last region used, less its end: any frame that starts in it may be read or sent whole.
+  Region window_;
+  std::uint32_t generation_ = 0;
+  std::uint32_t signalled_ = 0;  // Completions will come for the entries before this one.
+  SendSlots slots_;
+  Handover* const handover_;
+  CopyBuffer copies_;
+  Ring ring_;
+};
+
+// For single_qp=1. Whoever does not get the lock finds the queue full for the moment.
+class SharedSender final : public Sender {
+ public:
+  explicit SharedSender(std::unique_ptr<Sender> sender) : sender_{std::move(sender)} {}
+
+  std::uint16_t send(rte_mbuf** frames, std::uint16_t count) noexcept override {
+    return locked(std::uint16_t{0}, [&] { return sender_->send(frames, count); });
+  }
+  Outcome send_copy(ipoib::Route route, std::uint16_t ether_type,
+                    ByteView payload) noexcept override {
+    return locked(Outcome::kBusy, [&] { return sender_->send_copy(route, ether_type, payload); });
+  }
+  Progress reclaim() noexcept override {
+    return locked(progress_.load(std::memory_order_relaxed), [&] {
+      const Progress progress = sender_->reclaim();
+      progress_.store(progress, std::memory_order_relaxed);
+      return progress;
+    });
+  }
+  std::uint32_t clean_up(std::uint32_t most) noexcept override {
+    return locked(0U, [&] { return sender_->clean_up(most); });
+  }
+  [[nodiscard]] std::uint64_t mbufs_held() const noexcept override { return sender_->mbufs_held(); }
+  void surrender(Quarantine& quarantine) noexcept override { sender_->surrender(quarantine); }
+
+ private:
+  template <class Value, class Work>
+  Value locked(Value otherwise, const Work& work) noexcept {
+    if (!lock_.try_lock_briefly()) return otherwise;
+    const Value value = work();
+    lock_.unlock();
+    return value;
+  }
+
+  const std::unique_ptr<Sender> sender_;
+  TryLock lock_;
+  alignas(8) std::atomic<Progress> progress_{};
+};
+
+}  // namespace
+
+std::unique_ptr<Sender> Sender::make(const SenderSetup& setup) {
+  const Node node{setup.node};
+  std::unique_ptr<Sender> sender;
+  if (setup.access == hca::Access::kDirect) {
+    sender.reset(new (node) RingSender<hca::Mlx5SendRing>{setup});
+  } else {
+    sender.reset(new (node) RingSender<hca::VerbsSendRing>{setup});
+  }
+  if (setup.shared) sender.reset(new (node) SharedSender{std::move(sender)});
+  return sender;
+}
+
+}  // namespace ibpmd::driver

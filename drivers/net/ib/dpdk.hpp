@@ -1,0 +1,44 @@
+// DPDK's driver headers, and every difference between its versions.
+#pragma once
+
+#include <bus_driver.h>
+#include <ethdev_driver.h>
+#include <ethdev_vdev.h>
+#include <pthread.h>
+#include <rte_malloc.h>
+#include <rte_mbuf.h>
+#include <rte_ring.h>
+#include <rte_telemetry.h>
+#include <rte_version.h>
+
+#include <cstdint>
+#include <utility>
+
+#define IBPMD_DPDK_AT_LEAST(year, month) (RTE_VERSION >= RTE_VERSION_NUM(year, month, 0, 0))
+
+namespace ibpmd::driver {
+
+// Starts a thread that EAL keeps off the data-plane CPUs. Returns 0 or an errno.
+template <void (*Body)(void*)>
+int create_control_thread(pthread_t& thread, const char* name, void* argument) {
+#if IBPMD_DPDK_AT_LEAST(23, 11)
+  rte_thread_t created{};
+  const int error = rte_thread_create_control(
+      &created, name, [](void* given) { return Body(given), 0U; }, argument);
+  thread = static_cast<pthread_t>(created.opaque_id);
+#else
+  const int error = rte_ctrl_thread_create(
+      &thread, name, nullptr, [](void* given) -> void* { return Body(given), nullptr; }, argument);
+#endif
+  return error < 0 ? -error : error;
+}
+
+inline void add_number(rte_tel_data* dictionary, const char* name, std::uint64_t value) {
+#if IBPMD_DPDK_AT_LEAST(23, 3)
+  rte_tel_data_add_dict_uint(dictionary, name, value);
+#else
+  rte_tel_data_add_dict_u64(dictionary, name, value);
+#endif
+}
+
+}  // namespace ibpmd::driver

@@ -1,0 +1,147 @@
+// Configuring, starting, stopping and closing a port.
+#include "ethdev/operations.hpp"
+#include "inspection.hpp"
+
+namespace ibpmd::driver {
+namespace {
+
+int configure(rte_eth_dev* dev) noexcept {
+  return on_locked_port(dev, [dev](PortParts& port, Lifecycle&) {
+    rte_eth_conf& conf = dev->data->dev_conf;
+    if (conf.rxmode.mq_mode != RTE_ETH_MQ_RX_NONE && conf.rxmode.mq_mode != RTE_ETH_MQ_RX_RSS) {
+      fail(ENOTSUP, "of the multi-queue receive modes only RSS is supported");
+    }
+    if (conf.txmode.mq_mode != RTE_ETH_MQ_TX_NONE || conf.lpbk_mode != 0) {
+      fail(ENOTSUP, "DCB, VMDq and loopback mode are not supported");
+    }
+    if (conf.intr_conf.rxq != 0) fail(ENOTSUP, "receive interrupts are not supported: poll");
+    if (conf.link_speeds != RTE_ETH_LINK_SPEED_AUTONEG) {
+      fail(ENOTSUP, "the subnet manager sets the link's speed: leave link_speeds at 0");
+    }
+    const bool spread = conf.rxmode.mq_mode == RTE_ETH_MQ_RX_RSS;
+    value_or_throw(port.rss.configure(spread ? conf.rx_adv_conf.rss_conf : rte_eth_rss_conf{},
+                                      std::max<unsigned>(dev->data->nb_rx_queues, 1)));
+    if (port.rss.enabled()) conf.rxmode.offloads |= RTE_ETH_RX_OFFLOAD_RSS_HASH;
+  });
+}
+
+bool scatters(const rte_eth_dev* dev) {
+  return (dev->data->dev_conf.rxmode.offloads & RTE_ETH_RX_OFFLOAD_SCATTER) != 0;
+}
+
+void check_mtu_fits(const rte_eth_dev* dev, rte_mempool* pool, std::uint16_t mtu) {
+  if (scatters(dev) || mtu <= mtu_of_one_mbuf(pool)) return;
+  fail(EINVAL,
+       "an MTU of {} is over {}, the most that an mbuf of pool {} holds: use larger mbufs, or "
+       "enable the scatter offload",
+       mtu, mtu_of_one_mbuf(pool), pool->name);
+}
+
+RunConfig prepare_to_run(rte_eth_dev* dev, PortParts& port, const Lifecycle& lifecycle) {
+  const rte_eth_dev_data& data = *dev->data;
+  if (data.nb_rx_queues == 0) {
+    fail(EINVAL, "set up a receive queue, even if nothing reads it: ARP replies need its mbufs");
+  }
+  const auto require = [](const auto& queues, unsigned count, std::string_view kind) {
+    for (unsigned index = 0; index < count; ++index) {
+      if (!queues[index]) fail(EINVAL, "{} queue {} is not set up", kind, index);
+    }
+  };
+  require(port.queues.rx, data.nb_rx_queues, "receive");
+  require(port.queues.tx, data.nb_tx_queues, "send");
+
+  rte_mempool* const pool = port.queues.rx[0]->pool;
+  check_mtu_fits(dev, pool, data.mtu);
+  for (const auto& queue : std::span{port.queues.rx}.first(data.nb_rx_queues)) {
+    if (queue->pool != pool) fail(EINVAL, "{}", kOnePoolOnly);
+    queue->offloads = data.dev_conf.rxmode.offloads;
+    queue->started = !queue->deferred_start;
+  }
+  for (const auto& queue : std::span{port.queues.tx}.first(data.nb_tx_queues)) {
+    queue->started = !queue->deferred_start;
+  }
+  const unsigned mbufs = mbufs_for(ipoib::ip_mtu(lifecycle.device().identity.max_mtu), pool);
+  return {.rx_queues = data.nb_rx_queues,
+          .tx_queues = data.nb_tx_queues,
+          .pool = pool,
+          .mbufs_per_entry = scatters(dev) ? std::min(mbufs, hca::kMaxReceivePieces - 1) : 1,
+          .link_events = data.dev_conf.intr_conf.lsc != 0,
+          .removal_event = data.dev_conf.intr_conf.rmv != 0};
+}
+
+// testpmd forwards only on queues that say they are started.
+void publish_queue_states(rte_eth_dev* dev, const PortParts& port, bool running) {
+  const auto state = [running](const auto& queue) {
+    return running && queue->started ? RTE_ETH_QUEUE_STATE_STARTED : RTE_ETH_QUEUE_STATE_STOPPED;
+  };
+  std::transform(port.queues.rx.begin(), port.queues.rx.begin() + port.run.rx_queues,
+                 dev->data->rx_queue_state, state);
+  std::transform(port.queues.tx.begin(), port.queues.tx.begin() + port.run.tx_queues,
+                 dev->data->tx_queue_state, state);
+}
+
+int start(rte_eth_dev* dev) noexcept {
+  return on_port(dev, [dev](Port& port) {
+    const RunConfig config = port.with([dev](PortParts& parts, const Lifecycle& lifecycle) {
+      return prepare_to_run(dev, parts, lifecycle);
+    });
+    port.start(config, dev->data->mtu);
+    dev->data->scattered_rx = config.mbufs_per_entry > 1;
+    port.with([dev](PortParts& parts, Lifecycle&) { publish_queue_states(dev, parts, true); });
+  });
+}
+
+int stop(rte_eth_dev* dev) noexcept {
+  return on_port(dev, [dev](Port& port) {
+    port.stop();
+    port.with([dev](PortParts& parts, Lifecycle&) { publish_queue_states(dev, parts, false); });
+  });
+}
+
+// ethdev has compared it with max_mtu, which is the broadcast group's once that is joined.
+int set_mtu(rte_eth_dev* dev, std::uint16_t mtu) noexcept {
+  return on_locked_port(dev, [=](PortParts& port, const Lifecycle& lifecycle) {
+    if (lifecycle.is_started()) check_mtu_fits(dev, port.run.pool, mtu);
+  });
+}
+
+int is_removed(rte_eth_dev* dev) noexcept {
+  bool removed = false;
+  (void)on_locked_port(dev, [&](PortParts&, const Lifecycle& lifecycle) {
+    removed = lifecycle.recovery().is_removed();
+  });
+  return removed ? 1 : 0;
+}
+
+int dump(rte_eth_dev* dev, FILE* file) noexcept {
+  return on_port(dev, [file](Port& port) {
+    for (const Fact& fact : facts_about(inspect(port))) {
+      fprintf(file, "%s: %s\n", fact.name.c_str(), fact.text.c_str());
+    }
+  });
+}
+
+}  // namespace
+
+void add_lifecycle(eth_dev_ops& operations) {
+  operations.dev_configure = configure;
+  operations.dev_start = start;
+  operations.dev_stop = stop;
+  operations.dev_close = [](rte_eth_dev* dev) {
+    return on_port(dev, [](Port& port) { port.close(); });
+  };
+  operations.dev_reset = [](rte_eth_dev* dev) {
+    return on_port(dev, [](Port& port) { port.reset(); });
+  };
+  operations.dev_set_link_up = [](rte_eth_dev* dev) {
+    return on_port(dev, [](Port& port) { port.set_link(true); });
+  };
+  operations.dev_set_link_down = [](rte_eth_dev* dev) {
+    return on_port(dev, [](Port& port) { port.set_link(false); });
+  };
+  operations.mtu_set = set_mtu;
+  operations.is_removed = is_removed;
+  operations.eth_dev_priv_dump = dump;
+}
+
+}  // namespace ibpmd::driver

@@ -1,0 +1,54 @@
+// ethdev's operations, by subject. Each function fills in its part of the table.
+#pragma once
+
+#include "log.hpp"
+#include "port.hpp"
+
+namespace ibpmd::driver {
+
+inline constexpr std::uint16_t kFewestDescriptors = 64;
+inline constexpr std::uint16_t kMostDescriptors = 8192;
+inline constexpr std::uint16_t kDefaultDescriptors = 1024;
+// With less, the headers that translation reads might not lie in a packet's first segment.
+inline constexpr std::uint16_t kSmallestBuffer = 1024;
+inline constexpr std::string_view kOnePoolOnly =
+    "all receive queues must use the same pool, because one queue pair receives for them all";
+
+// These two read only shared memory, and so serve secondary processes too.
+void add_information(eth_dev_ops& operations);
+void add_statistics(eth_dev_ops& operations);
+
+void add_lifecycle(eth_dev_ops& operations);
+void add_queues(eth_dev_ops& operations);
+void add_filters(eth_dev_ops& operations);
+
+[[nodiscard]] inline Snapshot& snapshot_of(const rte_eth_dev* dev) noexcept {
+  return *static_cast<Snapshot*>(dev->data->dev_private);
+}
+
+// No exception may unwind into DPDK's C. A failure is logged once, here, and becomes an errno.
+template <class Work>
+[[nodiscard]] int guarded(std::string_view port_name, Work work) noexcept {
+  try {
+    work();
+    return 0;
+  } catch (...) {
+    const Error error = current_error();
+    log(Level::kError, port_name, "{}", error.message);
+    return -error.code;
+  }
+}
+
+template <class Work>
+[[nodiscard]] int on_port(const rte_eth_dev* dev, Work work) noexcept {
+  const std::shared_ptr<Port> port = Port::find(dev->data->port_id);
+  return port ? guarded(dev->data->name, [&] { work(*port); }) : -ENODEV;
+}
+
+// `work` gets the port's parts and its lifecycle, under the control lock.
+template <class Work>
+[[nodiscard]] int on_locked_port(const rte_eth_dev* dev, Work work) noexcept {
+  return on_port(dev, [&](Port& port) { port.with(work); });
+}
+
+}  // namespace ibpmd::driver

@@ -1,0 +1,141 @@
+// Setting up, starting and describing queues.
+#include <thread>
+
+#include "ethdev/operations.hpp"
+
+namespace ibpmd::driver {
+namespace {
+
+void check_pool(const PortParts& port, std::uint16_t index, const rte_mempool* pool) {
+  if ((pool->flags & (RTE_MEMPOOL_F_SP_PUT | RTE_MEMPOOL_F_SC_GET)) != 0 ||
+      std::string_view{rte_mempool_get_ops(pool->ops_index)->name}.starts_with("ring_sp") ||
+      std::string_view{rte_mempool_get_ops(pool->ops_index)->name}.ends_with("_sc")) {
+    fail(EINVAL,
+         "pool {} is for a single producer or consumer, but the driver's own threads use it too: "
+         "make it with rte_pktmbuf_pool_create()",
+         pool->name);
+  }
+  if (index != 0 && port.queues.rx[0] && port.queues.rx[0]->pool != pool) {
+    fail(EINVAL, "{}", kOnePoolOnly);
+  }
+}
+
+int node_for(const PortParts& port, unsigned socket) {
+  return static_cast<int>(socket) == SOCKET_ID_ANY ? port.node : static_cast<int>(socket);
+}
+
+int set_up_rx_queue(rte_eth_dev* dev, std::uint16_t index, std::uint16_t descriptors,
+                    unsigned socket, const rte_eth_rxconf* conf, rte_mempool* pool) noexcept {
+  return on_locked_port(dev, [=](PortParts& port, Lifecycle&) {
+    check_pool(port, index, pool);
+    const Node node{node_for(port, socket)};
+    auto& queue = port.queues.rx[index];
+    queue.reset(new (node) ReceiveQueue{node.number, port.snapshot.counted.rx[index], pool,
+                                        std::bit_ceil(descriptors)});
+    queue->deferred_start = conf->rx_deferred_start != 0;
+    dev->data->rx_queues[index] = queue.get();
+  });
+}
+
+int set_up_tx_queue(rte_eth_dev* dev, std::uint16_t index, std::uint16_t descriptors,
+                    unsigned socket, const rte_eth_txconf* conf) noexcept {
+  return on_locked_port(dev, [=](PortParts& port, Lifecycle&) {
+    auto& queue = port.queues.tx[index];
+    queue.reset(new (Node{node_for(port, socket)}) SendQueue{std::bit_ceil(descriptors)});
+    queue->deferred_start = conf->tx_deferred_start != 0;
+    dev->data->tx_queues[index] = queue.get();
+  });
+}
+
+// The application may not be in a burst on a queue that it stops, so this is only a safeguard.
+void shut(Gate& gate) {
+  gate.close();
+  Gate::settle();
+  const Instant deadline = Clock::now() + std::chrono::seconds{1};
+  while (!gate.is_empty()) {
+    if (Clock::now() > deadline) fail(EBUSY, "cannot stop the queue: a burst has not returned");
+    std::this_thread::yield();
+  }
+}
+
+template <bool Started>
+int switch_rx_queue(rte_eth_dev* dev, std::uint16_t index) noexcept {
+  return on_locked_port(dev, [=](PortParts& port, const Lifecycle& lifecycle) {
+    ReceiveQueue& queue = *port.queues.rx[index];
+    queue.started = false;
+    shut(queue.gate);
+    // On starting too, since the poller may have been delivering when the queue stopped.
+    port.snapshot.counted.service[Stat::kRxFlushed].add(queue.flush());
+    queue.started = Started;
+    if (Started && lifecycle.is_running()) queue.gate.open();
+    dev->data->rx_queue_state[index] =
+        Started ? RTE_ETH_QUEUE_STATE_STARTED : RTE_ETH_QUEUE_STATE_STOPPED;
+  });
+}
+
+template <bool Started>
+int switch_tx_queue(rte_eth_dev* dev, std::uint16_t index) noexcept {
+  return on_locked_port(dev, [=](PortParts& port, const Lifecycle& lifecycle) {
+    SendQueue& queue = *port.queues.tx[index];
+    shut(queue.gate);
+    queue.started = Started;
+    if (lifecycle.is_running()) {
+      Started ? queue.gate.open() : (void)queue.sender->clean_up(UINT32_MAX);
+    }
+    dev->data->tx_queue_state[index] =
+        Started ? RTE_ETH_QUEUE_STATE_STARTED : RTE_ETH_QUEUE_STATE_STOPPED;
+  });
+}
+
+void describe_rx_queue(rte_eth_dev* dev, std::uint16_t index, rte_eth_rxq_info* info) noexcept {
+  const auto& queue = *static_cast<const ReceiveQueue*>(dev->data->rx_queues[index]);
+  info->mp = queue.pool;
+  info->nb_desc = queue.descriptors;
+  info->scattered_rx = dev->data->scattered_rx;
+  info->rx_buf_size = mtu_of_one_mbuf(queue.pool) + RTE_ETHER_HDR_LEN;
+  info->conf.rx_drop_en = 1;
+  info->conf.rx_deferred_start = queue.deferred_start;
+  info->conf.offloads = dev->data->dev_conf.rxmode.offloads;
+}
+
+void describe_tx_queue(rte_eth_dev* dev, std::uint16_t index, rte_eth_txq_info* info) noexcept {
+  const auto& queue = *static_cast<const SendQueue*>(dev->data->tx_queues[index]);
+  info->nb_desc = queue.descriptors;
+  info->conf.tx_deferred_start = queue.deferred_start;
+  info->conf.offloads = dev->data->dev_conf.txmode.offloads;
+}
+
+template <bool Receive>
+int describe_burst_mode(rte_eth_dev* dev, std::uint16_t, rte_eth_burst_mode* mode) noexcept {
+  return on_locked_port(dev, [=](PortParts&, const Lifecycle& lifecycle) {
+    const DataPath* path = lifecycle.data_path();
+    if (path == nullptr) return (void)snprintf(mode->info, sizeof mode->info, "not chosen yet");
+    const char* poller = path->poller().runs_on_service() ? ", service poller" : ", inline poller";
+    snprintf(mode->info, sizeof mode->info, "%s%s",
+             path->access() == hca::Access::kDirect ? "direct" : "verbs", Receive ? poller : "");
+  });
+}
+
+}  // namespace
+
+void add_queues(eth_dev_ops& operations) {
+  operations.rx_queue_setup = set_up_rx_queue;
+  operations.tx_queue_setup = set_up_tx_queue;
+  operations.rx_queue_release = [](rte_eth_dev* dev, std::uint16_t index) {
+    (void)on_locked_port(dev, [=](PortParts& port, Lifecycle&) { port.queues.rx[index].reset(); });
+  };
+  operations.tx_queue_release = [](rte_eth_dev* dev, std::uint16_t index) {
+    (void)on_locked_port(dev, [=](PortParts& port, Lifecycle&) { port.queues.tx[index].reset(); });
+  };
+  operations.rx_queue_start = switch_rx_queue<true>;
+  operations.rx_queue_stop = switch_rx_queue<false>;
+  operations.tx_queue_start = switch_tx_queue<true>;
+  operations.tx_queue_stop = switch_tx_queue<false>;
+  operations.rxq_info_get = describe_rx_queue;
+  operations.txq_info_get = describe_tx_queue;
+  operations.rx_burst_mode_get = describe_burst_mode<true>;
+  operations.tx_burst_mode_get = describe_burst_mode<false>;
+  operations.tx_done_cleanup = tx_done_cleanup;
+}
+
+}  // namespace ibpmd::driver

@@ -1,0 +1,124 @@
+// Registers net_ib with the vdev bus, and makes and removes its ports.
+#include "ethdev/operations.hpp"
+#include "memory/memory_map.hpp"
+#include "offload/tx_offload.hpp"
+
+namespace ibpmd::driver {
+namespace {
+
+using EthdevOwner = std::unique_ptr<rte_eth_dev, int (*)(rte_eth_dev*)>;
+
+// Filled by assignment: C++ wants designated initialisers in order, and DPDK's order changes.
+eth_dev_ops secondary_operations() {
+  eth_dev_ops operations{};
+  add_information(operations);
+  add_statistics(operations);
+  operations.dev_close = [](rte_eth_dev*) { return 0; };
+  return operations;
+}
+
+eth_dev_ops primary_operations() {
+  eth_dev_ops operations = secondary_operations();
+  add_lifecycle(operations);
+  add_queues(operations);
+  add_filters(operations);
+  return operations;
+}
+
+// The queues are mapped in the primary process alone.
+std::uint16_t burst_in_secondary(void*, rte_mbuf**, std::uint16_t) noexcept {
+  static std::atomic<bool> said{false};
+  if (!said.load(std::memory_order_relaxed) && !said.exchange(true)) {
+    log(Level::kWarning, "net_ib",
+        "a secondary process cannot send or receive; it can read statistics and link state, and "
+        "capture with dpdk-dumpcap");
+  }
+  return 0;
+}
+
+void probe_secondary(rte_vdev_device* vdev) {
+  static const eth_dev_ops operations = secondary_operations();
+  rte_eth_dev* dev = rte_eth_dev_attach_secondary(rte_vdev_device_name(vdev));
+  if (dev == nullptr) fail(ENODEV, "the primary process has no such port");
+  dev->device = &vdev->device;
+  dev->dev_ops = &operations;
+  dev->rx_pkt_burst = dev->tx_pkt_burst = burst_in_secondary;
+  rte_eth_dev_probing_finish(dev);
+}
+
+void describe(rte_eth_dev& dev, const PortParts& port, const Lifecycle& lifecycle) noexcept {
+  ipoib::store_mac(dev.data->mac_addrs->addr_bytes, lifecycle.network().interface().mac());
+  if (port.node != SOCKET_ID_ANY) dev.data->numa_node = port.node;
+  port.snapshot.max_tx_queues = port.devargs.single_qp ? 1 : kMaxQueues;
+  lifecycle.device().identity.firmware.copy(port.snapshot.firmware.data(),
+                                            port.snapshot.firmware.size() - 1);
+}
+
+void probe_primary(rte_vdev_device* vdev) {
+  static const eth_dev_ops operations = primary_operations();
+  const char* arguments = rte_vdev_device_args(vdev);
+  Devargs devargs = parse_devargs(arguments != nullptr ? arguments : "");
+  (void)MemoryMap::instance();
+
+  EthdevOwner dev{rte_eth_vdev_allocate(vdev, sizeof(Snapshot)), rte_eth_dev_release_port};
+  if (!dev) fail(ENOMEM, "cannot allocate an ethdev: there is no free port id, or no DPDK memory");
+  // ethdev frees this with rte_free().
+  dev->data->mac_addrs = make_array<rte_ether_addr>(SOCKET_ID_ANY, 1).release();
+  dev->data->dev_flags |=
+      RTE_ETH_DEV_INTR_LSC | RTE_ETH_DEV_INTR_RMV | RTE_ETH_DEV_AUTOFILL_QUEUE_XSTATS;
+  dev->dev_ops = &operations;
+  dev->rx_pkt_burst = rx_burst;
+  dev->tx_pkt_burst = tx_burst;
+  dev->tx_pkt_prepare = tx_prepare;
+  dev->rx_queue_count = rx_queue_count;
+  dev->rx_descriptor_status = rx_descriptor_status;
+  dev->tx_descriptor_status = tx_descriptor_status;
+  Port::probe(*dev, std::move(devargs))->with([&](PortParts& port, const Lifecycle& lifecycle) {
+    describe(*dev, port, lifecycle);
+  });
+  rte_eth_dev_probing_finish(dev.release());
+}
+
+int probe(rte_vdev_device* vdev) noexcept {
+  const int error = guarded(rte_vdev_device_name(vdev), [vdev] {
+    rte_eal_process_type() == RTE_PROC_PRIMARY ? probe_primary(vdev) : probe_secondary(vdev);
+  });
+  // To EAL, -EEXIST means that the device was probed before, and is no failure.
+  return error == -EEXIST ? -EINVAL : error;
+}
+
+// Reached after rte_eth_dev_close(), or instead of it, even with the port still started.
+int remove_device(rte_vdev_device* vdev) noexcept {
+  rte_eth_dev* dev = rte_eth_dev_allocated(rte_vdev_device_name(vdev));
+  if (dev == nullptr) return 0;
+  dev->dev_ops->dev_close(dev);
+  return rte_eth_dev_release_port(dev);
+}
+
+int map_memory(rte_vdev_device* vdev, void* start, std::uint64_t, std::size_t size) noexcept {
+  return guarded(rte_vdev_device_name(vdev), [=] {
+    MemoryMap::instance().map_external({reinterpret_cast<std::uintptr_t>(start), size});
+  });
+}
+
+int unmap_memory(rte_vdev_device* vdev, void* start, std::uint64_t, std::size_t size) noexcept {
+  return guarded(rte_vdev_device_name(vdev), [=] {
+    MemoryMap::instance().unmap_external({reinterpret_cast<std::uintptr_t>(start), size});
+  });
+}
+
+// constinit: the registering constructor may run before dynamic initialisers, and one of those
+// would then wipe what it registered.
+constinit rte_vdev_driver vdev_driver = [] {
+  rte_vdev_driver driver{};
+  driver.probe = probe;
+  driver.remove = remove_device;
+  driver.dma_map = map_memory;
+  driver.dma_unmap = unmap_memory;
+  return driver;
+}();
+
+RTE_PMD_REGISTER_VDEV(net_ib, vdev_driver);
+
+}  // namespace
+}  // namespace ibpmd::driver

@@ -1,0 +1,146 @@
+#include "hca/adapter.hpp"
+
+#include <numa.h>
+
+#include "hca/self_check.hpp"
+
+namespace ibpmd::driver::hca {
+namespace {
+
+// Enough for one TSO packet of 64 KiB in small segments, with room for the next.
+constexpr std::uint32_t kQueueCopyBytes = 256 * 1024;
+constexpr std::uint32_t kServiceCopyBytes = 256 * 1024;
+constexpr std::uint32_t kServiceEntries = 512;
+
+MemoryRegion register_extent(const Device& device, const Extent& extent, bool writable) {
+  return register_memory(device.domain(), reinterpret_cast<void*>(extent.start), extent.size,
+                         writable);
+}
+
+}  // namespace
+
+OpenPort Adapter::open(const PortChoice& choice, bool wants_reports) {
+  Device opened{choice};
+  OpenPort port{opened.identity(), opened.query(true), opened.context(), nullptr};
+  mad_ = value_or_throw(mad::UmadPort::open(
+      {.device = port.identity.device, .port = port.identity.port, .reports = wants_reports}));
+  port.mad = mad_.get();
+  device_.emplace(std::move(opened));
+  // The providers allocate the rings, on this thread.
+  if (port.identity.numa_node >= 0 && numa_available() == 0) {
+    numa_set_preferred(port.identity.numa_node);
+  }
+  return port;
+}
+
+BuiltQueues Adapter::build_queues(const QueuePlan& plan) {
+  BuiltQueues built;
+  built.port = query(true);
+  if (built.port.status.active()) built.pkey = find_pkey(built.port.status, plan.pkey);
+  choose_access(plan, built);
+
+  auto fresh = std::make_unique<Queues>();
+  for (const Extent& extent : plan.receive_memory) {
+    fresh->receive_regions.push_back(register_extent(device(), extent, true));
+    built.receive_regions.push_back({extent, fresh->receive_regions.back()->lkey});
+  }
+  const auto add = [&](EndpointShape shape) -> const Endpoint& {
+    shape.access = built.access;
+    shape.pkey_index = built.pkey ? built.pkey->index : 0;
+    return fresh->endpoints.emplace_back(device(), shape);
+  };
+  EndpointShape first{.receive_entries = plan.receive_entries,
+                      .receive_pieces = plan.receive_pieces};
+  if (plan.single_qp) {
+    first.send_entries = plan.send_entries.empty() ? kServiceEntries : plan.send_entries.front();
+    first.copy_bytes = kQueueCopyBytes;
+  }
+  built.receive = add(first).receive_queue();
+  if (plan.single_qp) {
+    built.send.push_back(fresh->endpoints.front().send_queue());
+  } else {
+    for (const std::uint32_t entries : plan.send_entries) {
+      built.send.push_back(
+          add({.send_entries = entries, .copy_bytes = kQueueCopyBytes}).send_queue());
+    }
+    built.service =
+        add({.send_entries = kServiceEntries, .copy_bytes = kServiceCopyBytes}).send_queue();
+  }
+  queues_ = std::move(fresh);
+  return built;
+}
+
+void Adapter::choose_access(const QueuePlan& plan, BuiltQueues& built) {
+  if (plan.access == Access::kVerbs) return;
+  const Identity& identity = device().identity();
+  if (!identity.is_mlx5) {
+    built.why_not_direct = identity.device + " is not an mlx5 adapter";
+  } else if (plan.check_direct_path && built.pkey) {
+    if (const auto problem = check_direct_path(device(), built.port.status)) {
+      built.why_not_direct = "its self-check failed: " + *problem;
+    }
+  }
+  if (built.why_not_direct.empty()) {
+    built.access = Access::kDirect;
+  } else if (plan.access == Access::kDirect) {
+    fail(ENOTSUP, "cannot use path=direct: {}. Use path=auto or path=verbs", built.why_not_direct);
+  }
+}
+
+bool Adapter::destroy_queues(std::shared_ptr<void> buffers, bool suspect) noexcept {
+  queues_.reset();
+  // A failed mlx5 reports success for a destroy that never reached it.
+  if (!suspect && refused_destroys == 0) return true;
+  buffers_ = std::move(buffers);
+  return false;
+}
+
+void Adapter::close_device() noexcept {
+  queues_.reset();
+  device_.reset();
+  refused_destroys = 0;
+  buffers_.reset();
+}
+
+PortReading Adapter::query(bool with_pkeys) {
+  return {device().query(with_pkeys), out_of_buffer()};
+}
+
+std::optional<std::uint32_t> Adapter::out_of_buffer() const {
+  return device_ ? device_->out_of_buffer() : std::nullopt;
+}
+
+AddressView Adapter::add_address(std::uint32_t index, const Path& path, bool with_grh) {
+  std::vector<AddressHandle>& addresses = queues().addresses;
+  if (index >= addresses.size()) addresses.resize(index + 1);
+  addresses[index] = device().make_address(path, with_grh);
+  return view_of(device(), addresses[index]);
+}
+
+void Adapter::remove_address(std::uint32_t index) { queues().addresses.at(index).reset(); }
+
+std::uint32_t Adapter::add_region(std::uint32_t slot, const Extent& extent) {
+  return (queues().send_regions[slot] = register_extent(device(), extent, false))->lkey;
+}
+
+void Adapter::remove_region(std::uint32_t slot) { queues().send_regions.erase(slot); }
+
+void Adapter::set_qkey(QKey qkey) {
+  for (Endpoint& endpoint : queues().endpoints) endpoint.set_qkey(qkey);
+}
+
+void Adapter::attach(const Gid& group, Lid mlid) { queues().endpoints.front().attach(group, mlid); }
+
+void Adapter::detach(const Gid& group) { queues().endpoints.front().detach(group); }
+
+Device& Adapter::device() {
+  if (!device_) fail(ENODEV, "the device is closed");
+  return *device_;
+}
+
+Adapter::Queues& Adapter::queues() {
+  if (!queues_) fail(ENODEV, "the queues are gone");
+  return *queues_;
+}
+
+}  // namespace ibpmd::driver::hca

@@ -1,0 +1,93 @@
+// Everything that a port has on its adapter. It belongs to the command thread, and every call here
+// can block without limit. Other threads get plain pointers, valid until they ask for their end.
+#pragma once
+
+#include <list>
+
+#include "hca/endpoint.hpp"
+#include "ibpmd/mad/umad.hpp"
+#include "memory/regions.hpp"
+
+namespace ibpmd::driver::hca {
+
+struct OpenPort {
+  Identity identity;
+  PortStatus status;
+  ibv_context* context;
+  mad::UmadPort* mad;
+};
+
+struct PortReading {
+  PortStatus status;
+  std::optional<std::uint32_t> out_of_buffer;
+};
+
+struct QueuePlan {
+  std::optional<PKey> pkey;
+  std::optional<Access> access;  // Nothing for the best that works.
+  bool check_direct_path = true;
+  bool single_qp = false;
+  std::uint32_t receive_entries = 0;
+  std::uint32_t receive_pieces = 0;
+  std::vector<std::uint32_t> send_entries;
+  std::vector<Extent> receive_memory;
+};
+
+struct BuiltQueues {
+  PortReading port;
+  // What the QPs were made for. Nothing while the port is not active in the partition: they then
+  // only prove that QPs can be had, and have to be made again.
+  std::optional<PKeyEntry> pkey;
+  Access access = Access::kVerbs;
+  std::string why_not_direct;
+  QueueView receive;
+  std::vector<QueueView> send;
+  std::optional<QueueView> service;  // Nothing with single_qp.
+  std::vector<Region> receive_regions;
+};
+
+class Adapter {
+ public:
+  // These two leave nothing behind if they throw.
+  [[nodiscard]] OpenPort open(const PortChoice& choice, bool wants_reports);
+  [[nodiscard]] BuiltQueues build_queues(const QueuePlan& plan);
+
+  // Keeps `buffers` until the adapter can no longer reach them. False if that takes close_device(),
+  // because the adapter is suspect or has refused to let go of something.
+  [[nodiscard]] bool destroy_queues(std::shared_ptr<void> buffers, bool suspect) noexcept;
+  void close_device() noexcept;
+  // Apart, because this can hang on a slow peer when the adapter itself is well.
+  void close_mad() noexcept { mad_.reset(); }
+
+  [[nodiscard]] PortReading query(bool with_pkeys);
+  [[nodiscard]] std::optional<std::uint32_t> out_of_buffer() const;
+
+  // These need the queues.
+  [[nodiscard]] AddressView add_address(std::uint32_t index, const Path& path, bool with_grh);
+  void remove_address(std::uint32_t index);
+  [[nodiscard]] std::uint32_t add_region(std::uint32_t slot, const Extent& extent);
+  void remove_region(std::uint32_t slot);
+  void set_qkey(QKey qkey);
+  void attach(const Gid& group, Lid mlid);
+  void detach(const Gid& group);
+
+ private:
+  struct Queues {
+    std::vector<MemoryRegion> receive_regions;
+    std::map<std::uint32_t, MemoryRegion> send_regions;
+    std::vector<AddressHandle> addresses;
+    std::list<Endpoint> endpoints;  // The first receives.
+  };
+
+  [[nodiscard]] Device& device();
+  [[nodiscard]] Queues& queues();
+  void choose_access(const QueuePlan& plan, BuiltQueues& built);
+
+  // They die in the reverse order, also when the port has long been closed.
+  std::unique_ptr<mad::UmadPort> mad_;
+  std::shared_ptr<void> buffers_;
+  std::optional<Device> device_;
+  std::unique_ptr<Queues> queues_;
+};
+
+}  // namespace ibpmd::driver::hca

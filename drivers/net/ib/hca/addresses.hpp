@@ -1,0 +1,74 @@
+// Turns an address handle and a QPN into the word that the neighbour table keeps, and back.
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+
+#include "hca/rings.hpp"
+#include "ibpmd/ipoib/link.hpp"
+
+namespace ibpmd::driver::hca {
+
+// Plain pointers to an address handle that the Adapter owns.
+struct AddressView {
+  ibv_ah* handle = nullptr;
+  const mlx5_wqe_av* vector = nullptr;  // On mlx5 only.
+};
+
+// A route's first four bytes are the QPN, big-endian. On the direct path, a route without a GRH
+// is bytes 8 to 15 of mlx5's address vector, so that sending needs no second look-up. Any other
+// ends with an index into this table. The "extended vector" bit tells the two apart.
+class Addresses {
+ public:
+  // More than there are LIDs, since a retired handle keeps its place for a while.
+  static constexpr std::uint32_t kCapacity = 1U << 17;
+
+  explicit Addresses(Access access)
+      : access_{access},
+        // calloc leaves the pages that are never used untouched.
+        views_{static_cast<AddressView*>(std::calloc(kCapacity, sizeof(AddressView))), std::free} {
+    if (!views_) throw std::bad_alloc{};
+  }
+
+  // Before any route with this index is published.
+  void set(std::uint32_t index, AddressView view) noexcept { views_[index] = view; }
+
+  [[nodiscard]] ipoib::Route route(std::uint32_t index, Qpn qpn) const noexcept {
+    const mlx5_wqe_av* vector = views_[index].vector;
+    if (access_ == Access::kDirect && vector->grh_gid_fl == 0) {
+      return make(raw(qpn) | MLX5_EXTENDED_UD_AV, load<std::uint32_t>(&vector->stat_rate_sl));
+    }
+    return make(raw(qpn), index);
+  }
+
+  [[nodiscard]] static bool is_self_contained(ipoib::Route route) noexcept {
+    return (halves(route).qpn & big_endian<std::uint32_t>(MLX5_EXTENDED_UD_AV)) != 0;
+  }
+  [[nodiscard]] static std::uint32_t qpn_of(ipoib::Route route) noexcept {
+    return big_endian(halves(route).qpn);
+  }
+  [[nodiscard]] const AddressView& view_of(ipoib::Route route) const noexcept {
+    return views_[halves(route).rest];
+  }
+
+  // The link's, from its broadcast group.
+  void set_qkey(QKey qkey) noexcept { qkey_.store(qkey, std::memory_order_relaxed); }
+  [[nodiscard]] QKey qkey() const noexcept { return qkey_.load(std::memory_order_relaxed); }
+
+ private:
+  struct Halves {
+    std::uint32_t qpn;
+    std::uint32_t rest;
+  };
+
+  static ipoib::Route make(std::uint32_t qpn, std::uint32_t rest) noexcept {
+    return std::bit_cast<ipoib::Route>(Halves{big_endian(qpn), rest});
+  }
+  static Halves halves(ipoib::Route route) noexcept { return std::bit_cast<Halves>(route); }
+
+  Access access_;
+  std::atomic<QKey> qkey_{};
+  std::unique_ptr<AddressView[], void (*)(void*)> views_;
+};
+
+}  // namespace ibpmd::driver::hca

@@ -1,0 +1,81 @@
+// Finds an InfiniBand port, opens its device and reads its state. Every call here can block.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "hca/handles.hpp"
+#include "ibpmd/ib/types.hpp"
+
+namespace ibpmd::driver::hca {
+
+// Which port the user wants. What is left out matches any.
+struct PortChoice {
+  std::string device;
+  std::optional<Guid> guid;
+  std::uint8_t port = 0;
+};
+
+// What stays the same while the device is open.
+struct Identity {
+  std::string device;
+  std::string firmware;
+  std::uint8_t port = 0;
+  Guid guid{};
+  Mtu max_mtu{};
+  int numa_node = -1;
+  bool is_mlx5 = false;
+  bool requires_grh = false;
+};
+
+struct PortStatus {
+  ibv_port_state state = IBV_PORT_DOWN;
+  Lid lid{};
+  Lid sm_lid{};
+  std::uint8_t sm_sl = 0;
+  Gid gid;
+  Mtu active_mtu{};
+  std::uint8_t lanes = 0;
+  std::uint32_t lane_mbps = 0;
+  std::vector<PKey> pkeys;
+
+  [[nodiscard]] bool active() const noexcept { return state == IBV_PORT_ACTIVE; }
+};
+
+struct PKeyEntry {
+  PKey key{};
+  std::uint16_t index = 0;
+
+  bool operator==(const PKeyEntry&) const = default;
+};
+
+// The entry for a partition, a full membership before a limited one; without `wanted`, index 0.
+[[nodiscard]] std::optional<PKeyEntry> find_pkey(const PortStatus& status,
+                                                 std::optional<PKey> wanted);
+
+class Device {
+ public:
+  // Takes the first usable InfiniBand port that matches, active ones first.
+  explicit Device(const PortChoice& choice);
+
+  [[nodiscard]] ibv_context* context() const noexcept { return context_.get(); }
+  [[nodiscard]] ibv_pd* domain() const noexcept { return domain_.get(); }
+  [[nodiscard]] const Identity& identity() const noexcept { return identity_; }
+
+  // The P_Key table takes a file read for each entry, so it is read only when asked for.
+  const PortStatus& query(bool with_pkeys);
+
+  // Datagrams that found no receive buffer, on any QP of the port. Only mlx5 counts them.
+  [[nodiscard]] std::optional<std::uint32_t> out_of_buffer() const;
+
+  [[nodiscard]] AddressHandle make_address(const Path& path, bool with_grh) const;
+
+ private:
+  Context context_;
+  ProtectionDomain domain_;
+  Identity identity_;
+  PortStatus status_;
+};
+
+}  // namespace ibpmd::driver::hca

@@ -1,0 +1,171 @@
+#include "hca/endpoint.hpp"
+
+#include <sys/mman.h>
+
+#include "ibpmd/ib/text.hpp"
+
+namespace ibpmd::driver::hca {
+namespace {
+
+constexpr std::size_t kScratchSize = 4160;  // A GRH and the longest datagram, in whole cache lines.
+
+CompletionQueue make_completion_queue(const Device& device, Access access, std::uint32_t entries) {
+  constexpr std::string_view kStep = "create a completion queue";
+  if (access == Access::kVerbs) {
+    return CompletionQueue{made(
+        ibv_create_cq(device.context(), static_cast<int>(entries), nullptr, nullptr, 0), kStep)};
+  }
+  ibv_cq_init_attr_ex attributes{};
+  attributes.cqe = entries;
+  mlx5dv_cq_init_attr direct{};  // Or else the environment would choose the size of an entry.
+  direct.comp_mask = MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE;
+  direct.cqe_size = sizeof(mlx5_cqe64);
+  return CompletionQueue{
+      ibv_cq_ex_to_cq(made(mlx5dv_create_cq(device.context(), &attributes, &direct), kStep))};
+}
+
+void expose_rings(QueueView& queue) {
+  mlx5dv_obj objects{};
+  objects.qp = {queue.qp, &queue.direct_qp};
+  objects.cq = {queue.cq, &queue.direct_cq};
+  done(mlx5dv_init_obj(&objects, MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ), "map the mlx5 rings");
+}
+
+}  // namespace
+
+Endpoint::Endpoint(const Device& device, const EndpointShape& shape) {
+  make_buffers(device, shape);
+  make_thread_domain(device, shape.access);
+  // A QP that fails completes every entry, signalled or not, so each CQ has room for them all.
+  // On the direct path an entry that sends nothing is two requests.
+  if (shape.send_entries != 0) {
+    send_completions_ = make_completion_queue(device, shape.access, 2 * shape.send_entries - 1);
+  }
+  if (shape.receive_entries != 0) {
+    receive_completions_ = make_completion_queue(device, shape.access, shape.receive_entries);
+  }
+  make_queue_pair(device, shape);
+  make_ready(device.identity().port, shape.pkey_index);
+  if (shape.access != Access::kDirect) return;
+
+  if (shape.send_entries != 0) expose_rings(send_);
+  if (shape.receive_entries != 0) expose_rings(receive_);
+  if (send_.direct_qp.sq.wqe_cnt < 2 * shape.send_entries ||
+      receive_.direct_qp.rq.wqe_cnt != shape.receive_entries) {
+    fail(ENOTSUP,
+         "libmlx5 sized the rings in a way that the direct path does not know; use "
+         "path=verbs");
+  }
+}
+
+void Endpoint::make_buffers(const Device& device, const EndpointShape& shape) {
+  const std::size_t size = kScratchSize + shape.copy_bytes + shape.send_entries * kIpoibHeaderSize;
+  // Whole pages of its own, because registering a page hides it from a forked child.
+  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) fail_step("allocate a queue's buffers", errno);
+  memory_ = {static_cast<std::uint8_t*>(start), Unmap{size}};
+  region_ = register_memory(device.domain(), start, size, true);
+  receive_.buffer = {memory_.get(), kScratchSize};
+  send_.buffer = {memory_.get() + kScratchSize, shape.copy_bytes};
+  receive_.lkey = send_.lkey = region_->lkey;
+}
+
+// It gives the QP a doorbell register of its own, and lets the provider leave out its locks.
+void Endpoint::make_thread_domain(const Device& device, Access access) {
+  ibv_td_init_attr thread{};
+  ibv_td* domain = ibv_alloc_td(device.context(), &thread);
+  if (domain == nullptr && access == Access::kVerbs) return;
+  thread_domain_.reset(made(domain, "allocate a thread domain"));
+  ibv_parent_domain_init_attr parent{};
+  parent.pd = device.domain();
+  parent.td = domain;
+  parent_domain_.reset(
+      made(ibv_alloc_parent_domain(device.context(), &parent), "allocate a parent domain"));
+}
+
+void Endpoint::make_queue_pair(const Device& device, const EndpointShape& shape) {
+  ibv_qp_init_attr attributes{};
+  attributes.qp_type = IBV_QPT_UD;
+  attributes.send_cq = (send_completions_ ? send_completions_ : receive_completions_).get();
+  attributes.recv_cq = (receive_completions_ ? receive_completions_ : send_completions_).get();
+  // Not every adapter takes an empty queue.
+  attributes.cap = {.max_send_wr = std::max(shape.send_entries, 1U),
+                    .max_recv_wr = std::max(shape.receive_entries, 1U),
+                    .max_send_sge = 1 + kMaxSendPieces,
+                    .max_recv_sge = shape.receive_pieces,
+                    .max_inline_data = kIpoibHeaderSize + kMaxInlinePayload};
+  ibv_pd* const domain = parent_domain_ ? parent_domain_.get() : device.domain();
+  ibv_qp* qp = ibv_create_qp(domain, &attributes);
+  if (qp == nullptr && errno == EINVAL && shape.access == Access::kVerbs) {
+    attributes.cap.max_inline_data = 0;  // No call tells whether an adapter can send inline.
+    qp = ibv_create_qp(domain, &attributes);
+  }
+  queue_pair_.reset(made(qp, "create a queue pair"));
+
+  send_.qp = receive_.qp = qp;
+  send_.qpn = receive_.qpn = Qpn{qp->qp_num};
+  send_.cq = send_completions_.get();
+  send_.entries = shape.send_entries;
+  send_.max_inline = attributes.cap.max_inline_data;
+  receive_.cq = receive_completions_.get();
+  receive_.entries = shape.receive_entries;
+}
+
+void Endpoint::make_ready(std::uint8_t port, std::uint16_t pkey_index) {
+  ibv_qp_attr attributes{};
+  attributes.port_num = port;
+  attributes.pkey_index = pkey_index;
+  const auto enter = [&](ibv_qp_state state, int fields, std::string_view step) {
+    attributes.qp_state = state;
+    done(ibv_modify_qp(queue_pair_.get(), &attributes, IBV_QP_STATE | fields), step);
+  };
+  enter(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY, "initialise a queue pair");
+  enter(IBV_QPS_RTR, 0, "make a queue pair ready to receive");
+  enter(IBV_QPS_RTS, IBV_QP_SQ_PSN, "make a queue pair ready to send");
+}
+
+void Endpoint::set_qkey(QKey qkey) {
+  ibv_qp_attr attributes{};
+  attributes.qp_state = IBV_QPS_RTS;
+  attributes.qkey = raw(qkey);
+  const int error = ibv_modify_qp(queue_pair_.get(), &attributes, IBV_QP_STATE | IBV_QP_QKEY);
+  if (error == EPERM) {
+    fail(error, "the partition's Q_Key {:#x} is a controlled one: run with CAP_NET_RAW", raw(qkey));
+  }
+  done(error, "set a queue pair's Q_Key");
+}
+
+void Endpoint::attach(const Gid& group, Lid mlid) {
+  const auto attached = attachments_.find(group);
+  if (attached != attachments_.end() && attached->second.mlid() != mlid) detach(group);
+  attachments_.try_emplace(group, queue_pair_.get(), group, mlid);
+}
+
+void Endpoint::Unmap::operator()(std::uint8_t* start) const noexcept { munmap(start, size); }
+
+Endpoint::Attachment::Attachment(ibv_qp* qp, const Gid& group, Lid mlid)
+    : qp_{qp}, group_{load<ibv_gid>(&group)}, mlid_{mlid} {
+  const int error = ibv_attach_mcast(qp_, &group_, raw(mlid_));
+  if (error == ENOMEM) {
+    fail(ENOSPC, "cannot attach to group {}: the adapter has no more groups", to_string(group));
+  }
+  done(error, "attach to group " + to_string(group));
+}
+
+Endpoint::Attachment::~Attachment() {
+  insist([this] {
+    const int error = ibv_detach_mcast(qp_, &group_, raw(mlid_));
+    return error == EIO ? 0 : error;  // A removed device has taken its attachments with it.
+  });
+}
+
+AddressView view_of(const Device& device, const AddressHandle& handle) {
+  if (!device.identity().is_mlx5) return {handle.get(), nullptr};
+  mlx5dv_ah direct{};
+  mlx5dv_obj objects{};
+  objects.ah = {handle.get(), &direct};
+  done(mlx5dv_init_obj(&objects, MLX5DV_OBJ_AH), "read an mlx5 address vector");
+  return {handle.get(), direct.av};
+}
+
+}  // namespace ibpmd::driver::hca

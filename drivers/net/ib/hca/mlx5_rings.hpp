@@ -1,0 +1,319 @@
+// The direct path: writes mlx5 work requests and reads completions without libmlx5. The layouts
+// are those of <infiniband/mlx5dv.h>; the barriers are DPDK's for device memory.
+#pragma once
+
+#include <rte_atomic.h>
+
+#include <algorithm>
+
+#include "hca/addresses.hpp"
+
+namespace ibpmd::driver::hca {
+
+namespace mlx5 {
+
+// The adapter writes this byte last. Its low bit flips on each pass over the ring.
+[[nodiscard]] inline std::uint8_t opcode_and_owner(const mlx5_cqe64& cqe) noexcept {
+#ifdef __SANITIZE_THREAD__
+  return __atomic_load_n(&cqe.op_own, __ATOMIC_ACQUIRE);  // It does not know rte_io_rmb().
+#else
+  return __atomic_load_n(&cqe.op_own, __ATOMIC_RELAXED);
+#endif
+}
+
+[[nodiscard]] inline bool is_ours(std::uint8_t op_own, std::uint8_t pass) noexcept {
+  return (op_own & MLX5_CQE_OWNER_MASK) == pass && op_own >> 4 != MLX5_CQE_INVALID;
+}
+
+inline void write_record(__be32& record, std::uint32_t value) noexcept {
+  __atomic_store_n(&record, big_endian(value), __ATOMIC_RELEASE);
+}
+
+[[gnu::cold]] inline void report(CompletionFault& fault, const mlx5_cqe64& cqe,
+                                 bool sending) noexcept {
+  rte_io_rmb();
+  fault.raise(CompletionFault::Kind::kSyndrome, sending, load<mlx5_err_cqe>(&cqe).syndrome);
+}
+
+inline void write_pointer(void* segment, const Piece& piece) noexcept {
+  auto* pointer = static_cast<mlx5_wqe_data_seg*>(segment);
+  pointer->byte_count = big_endian(piece.length);
+  pointer->lkey = big_endian(piece.lkey);
+  pointer->addr = big_endian<std::uint64_t>(reinterpret_cast<std::uintptr_t>(piece.data));
+}
+
+}  // namespace mlx5
+
+// Every entry takes two blocks, so none wraps and an entry's place follows from its number.
+class Mlx5SendRing {
+ public:
+  // Asking for a completion costs the adapter a write to the host, so only few do.
+  static constexpr std::uint32_t kSignalEvery = 32;
+  // post_inline() copies whole vectors: this much before the payload, and the limit after it.
+  static constexpr unsigned kInlineLeadIn = 8;
+
+  // Lives in registers during a burst.
+  class Writer {
+   public:
+    [[gnu::always_inline]] void post_inline(ipoib::Route route, std::uint16_t ether_type,
+                                            const std::uint8_t* payload,
+                                            std::uint32_t length) noexcept {
+      const std::uint32_t inlined = kIpoibHeaderSize + length;
+      std::uint8_t* data = begin(route, (sizeof(mlx5_wqe_inl_data_seg) + inlined + 15) / 16);
+      std::memcpy(data, payload - kInlineLeadIn, kInlineLeadIn + kMaxInlinePayload);
+      write_header(data, inlined, ether_type);
+    }
+
+    [[gnu::always_inline]] void post(ipoib::Route route, std::uint16_t ether_type,
+                                     std::span<const Piece> pieces) noexcept {
+      std::uint8_t* data = begin(route, 1 + pieces.size());
+      write_header(data, kIpoibHeaderSize, ether_type);
+      for (const Piece& piece : pieces) mlx5::write_pointer(data += 16, piece);
+    }
+
+    // An entry that sends nothing, to carry a request for a completion.
+    void post_nothing() noexcept {
+      for (std::uint32_t block = 2 * next_; block != 2 * next_ + 2; ++block) {
+        write_control(at(block), block, MLX5_OPCODE_NOP, 1);
+      }
+      ++next_;
+    }
+
+    [[nodiscard]] std::uint32_t next() const noexcept { return next_; }
+
+   private:
+    friend Mlx5SendRing;
+
+    [[nodiscard]] std::uint8_t* at(std::uint32_t block) const noexcept {
+      return blocks_ + std::size_t{block & block_mask_} * MLX5_SEND_WQE_BB;
+    }
+
+    void write_control(std::uint8_t* entry, std::uint32_t block, std::uint8_t opcode,
+                       std::uint32_t units) const noexcept {
+      store_be<std::uint64_t>(entry, std::uint64_t{block & 0xffffU} << 40 |
+                                         std::uint64_t{opcode} << 32 | qpn_field_ | units);
+      store<std::uint64_t>(entry + 8, 0);
+    }
+
+    // Writes the control segment and the address vector, and returns where the data goes.
+    [[gnu::always_inline]] std::uint8_t* begin(ipoib::Route route, std::uint32_t units) noexcept {
+      const std::uint32_t block = 2 * next_++;
+      std::uint8_t* entry = at(block);
+      write_control(entry, block, MLX5_OPCODE_SEND, MLX5_SEND_WQE_BB / 16 + units);
+      std::uint8_t* vector = entry + sizeof(mlx5_wqe_ctrl_seg);
+      if (Addresses::is_self_contained(route)) [[likely]] {
+        store(vector + offsetof(mlx5_wqe_av, dqp_dct), route);
+        std::memset(vector + offsetof(mlx5_wqe_av, reserved0), 0, 32);
+      } else {
+        std::memcpy(vector, addresses_->view_of(route).vector, sizeof(mlx5_wqe_av));
+        store_be<std::uint32_t>(vector + offsetof(mlx5_wqe_av, dqp_dct),
+                                Addresses::qpn_of(route) | MLX5_EXTENDED_UD_AV);
+      }
+      store(vector, qkey_field_);
+      return entry + MLX5_SEND_WQE_BB;
+    }
+
+    // The length of the inline segment, and the IPoIB header that it starts with.
+    static void write_header(std::uint8_t* data, std::uint32_t inlined,
+                             std::uint16_t ether_type) noexcept {
+      store_be<std::uint64_t>(
+          data, std::uint64_t{MLX5_INLINE_SEG | inlined} << 32 | std::uint64_t{ether_type} << 16);
+    }
+
+    std::uint8_t* blocks_;
+    const Addresses* addresses_;
+    std::uint64_t qkey_field_;
+    std::uint32_t block_mask_;
+    std::uint32_t qpn_field_;
+    std::uint32_t next_;
+  };
+
+  Mlx5SendRing(const QueueView& queue, const Addresses& addresses, CompletionFault& fault) noexcept
+      : cqes_{static_cast<const mlx5_cqe64*>(queue.direct_cq.buf)},
+        cq_record_{queue.direct_cq.dbrec},
+        send_record_{&queue.direct_qp.dbrec[MLX5_SND_DBR]},
+        doorbell_{static_cast<std::uint8_t*>(queue.direct_qp.bf.reg)},
+        fault_{fault},
+        doorbell_size_{queue.direct_qp.bf.size},
+        cq_size_{queue.direct_cq.cqe_cnt} {
+    state_.blocks_ = static_cast<std::uint8_t*>(queue.direct_qp.sq.buf);
+    state_.addresses_ = &addresses;
+    state_.block_mask_ = queue.direct_qp.sq.wqe_cnt - 1;
+    state_.qpn_field_ = raw(queue.qpn) << 8;
+  }
+
+  [[nodiscard]] static constexpr std::uint32_t max_inline() noexcept { return kMaxInlinePayload; }
+  [[nodiscard]] std::uint32_t posted() const noexcept { return state_.next_; }
+
+  [[nodiscard]] Writer writer() const noexcept {
+    Writer writer = state_;
+    writer.qkey_field_ = big_endian(std::uint64_t{raw(state_.addresses_->qkey())} << 32);
+    return writer;
+  }
+
+  // Rings the doorbell for the entries written, of which there is at least one.
+  void commit(const Writer& writer, bool signal) noexcept {
+    state_.next_ = writer.next_;
+    const std::uint32_t end = 2 * writer.next_;
+    std::uint8_t* last = state_.at(end - 2);
+    if (last[3] == MLX5_OPCODE_NOP) [[unlikely]] {
+      last = state_.at(end - 1);
+    }
+    if (signal) last[offsetof(mlx5_wqe_ctrl_seg, fm_ce_se)] = MLX5_WQE_CTRL_CQ_UPDATE;
+    rte_io_wmb();
+    mlx5::write_record(*send_record_, end & 0xffff);
+    rte_wmb();  // The register is write-combining, so ordinary store order does not hold for it.
+    __atomic_store_n(reinterpret_cast<std::uint64_t*>(doorbell_ + doorbell_offset_),
+                     load<std::uint64_t>(last), __ATOMIC_RELEASE);
+    rte_wmb();
+    doorbell_offset_ ^= doorbell_size_;
+  }
+
+  // How many entries, counted from the first ever, the adapter has finished with.
+  [[nodiscard]] std::uint32_t completed() noexcept {
+    const mlx5_cqe64* newest = nullptr;
+    for (;; ++consumed_) {
+      const mlx5_cqe64& cqe = cqes_[consumed_ & (cq_size_ - 1)];
+      const std::uint8_t pass = (consumed_ & cq_size_) != 0;
+      const std::uint8_t op_own = mlx5::opcode_and_owner(cqe);
+      if (op_own != (MLX5_CQE_REQ << 4 | pass)) {
+        if (!mlx5::is_ours(op_own, pass)) break;
+        if (op_own >> 4 != MLX5_CQE_REQ) {
+          mlx5::report(fault_, cqe, true);
+          break;
+        }
+      }
+      newest = &cqe;
+    }
+    if (newest == nullptr) return completed_;
+    rte_io_rmb();
+    // It names its entry's first block, in 16 bits, and stands for all earlier entries too.
+    const auto blocks =
+        static_cast<std::uint16_t>(big_endian(newest->wqe_counter) - 2 * completed_);
+    completed_ += blocks / 2U + 1;
+    mlx5::write_record(*cq_record_, consumed_ & 0xffffff);
+    return completed_;
+  }
+
+ private:
+  Writer state_{};
+  const mlx5_cqe64* cqes_;
+  __be32* cq_record_;
+  __be32* send_record_;
+  std::uint8_t* doorbell_;
+  CompletionFault& fault_;
+  std::uint32_t doorbell_size_;
+  std::uint32_t doorbell_offset_ = 0;
+  std::uint32_t cq_size_;
+  std::uint32_t consumed_ = 0;
+  std::uint32_t completed_ = 0;
+};
+
+// Entries complete in order, and each is posted again as soon as it has. So one number gives the
+// place in both the work queue and the CQ, whose size is a multiple of it.
+class Mlx5ReceiveRing {
+ public:
+  // Consecutive entries that do not wrap. Lives in registers during a burst.
+  class Batch {
+   public:
+    [[nodiscard]] Completion completion(unsigned index) const noexcept {
+      const mlx5_cqe64& cqe = cqes_[index];
+      const std::uint32_t flags_and_qpn = big_endian(cqe.flags_rqpn);
+      return {big_endian(cqe.byte_cnt), Lid{big_endian(cqe.slid)}, Qpn{flags_and_qpn & 0xffffff},
+              (flags_and_qpn >> 28 & 3) != 0};
+    }
+
+    void set_address(unsigned index, unsigned piece, const void* data) const noexcept {
+      entries_[index * stride_ + piece].addr =
+          big_endian<std::uint64_t>(reinterpret_cast<std::uintptr_t>(data));
+    }
+    void set_lkey(unsigned index, unsigned piece, std::uint32_t lkey) const noexcept {
+      entries_[index * stride_ + piece].lkey = big_endian(lkey);
+    }
+
+    unsigned size;
+
+   private:
+    friend Mlx5ReceiveRing;
+    unsigned stride_;
+    const mlx5_cqe64* cqes_;
+    mlx5_wqe_data_seg* entries_;
+  };
+
+  // Every entry starts as a copy of `layout`.
+  Mlx5ReceiveRing(const QueueView& queue, std::span<const Piece> layout,
+                  CompletionFault& fault) noexcept
+      : cqes_{static_cast<const mlx5_cqe64*>(queue.direct_cq.buf)},
+        entries_{static_cast<mlx5_wqe_data_seg*>(queue.direct_qp.rq.buf)},
+        cq_record_{queue.direct_cq.dbrec},
+        receive_record_{&queue.direct_qp.dbrec[MLX5_RCV_DBR]},
+        fault_{fault},
+        size_{queue.entries},
+        cq_size_{queue.direct_cq.cqe_cnt},
+        stride_{queue.direct_qp.rq.stride / static_cast<std::uint32_t>(sizeof *entries_)} {
+    const Piece end_of_list{nullptr, 0, MLX5_INVALID_LKEY};
+    for (std::uint32_t at = 0; at < size_ * stride_; ++at) {
+      const std::uint32_t piece = at % stride_;
+      mlx5::write_pointer(&entries_[at], piece < layout.size() ? layout[piece] : end_of_list);
+    }
+  }
+
+  // For the first filling: the next `count` entries, which have never been posted.
+  [[nodiscard]] Batch vacant(unsigned count) const noexcept {
+    Batch batch;
+    batch.size = count;
+    batch.stride_ = stride_;
+    batch.cqes_ = &cqes_[consumed_ & (cq_size_ - 1)];
+    batch.entries_ = &entries_[(posted_ & (size_ - 1)) * stride_];
+    return batch;
+  }
+
+  void post(const Batch& batch) noexcept {
+    posted_ += batch.size;
+    rte_io_wmb();
+    mlx5::write_record(*receive_record_, posted_ & 0xffff);
+  }
+
+  // The oldest completed entries: at most `limit`, which must not reach past the ring's end.
+  [[nodiscard]] Batch completed(unsigned limit) noexcept {
+    Batch batch = vacant(0);
+    const std::uint8_t pass = (consumed_ & cq_size_) != 0;
+    const std::uint8_t received = MLX5_CQE_RESP_SEND << 4 | pass;
+    unsigned count = 0;
+    for (; count < limit; ++count) {
+      const std::uint8_t op_own = mlx5::opcode_and_owner(batch.cqes_[count]);
+      if (op_own == received) [[likely]] {
+        continue;
+      }
+      if (!mlx5::is_ours(op_own, pass)) break;
+      // Any peer may add immediate data or ask for an event. IPoIB ignores both.
+      if (op_own >> 4 == MLX5_CQE_RESP_SEND || op_own >> 4 == MLX5_CQE_RESP_SEND_IMM) continue;
+      mlx5::report(fault_, batch.cqes_[count], false);
+      break;
+    }
+    rte_io_rmb();
+    batch.size = count;
+    return batch;
+  }
+
+  // Frees the batch's completions before it posts the entries again, so the CQ cannot overrun.
+  void repost(const Batch& batch) noexcept {
+    consumed_ += batch.size;
+    mlx5::write_record(*cq_record_, consumed_ & 0xffffff);
+    post(batch);
+  }
+
+ private:
+  const mlx5_cqe64* cqes_;
+  mlx5_wqe_data_seg* entries_;
+  __be32* cq_record_;
+  __be32* receive_record_;
+  CompletionFault& fault_;
+  std::uint32_t size_;
+  std::uint32_t cq_size_;
+  std::uint32_t stride_;
+  std::uint32_t posted_ = 0;
+  std::uint32_t consumed_ = 0;
+};
+
+}  // namespace ibpmd::driver::hca

@@ -1,0 +1,172 @@
+#include "hca/self_check.hpp"
+
+#include <numeric>
+#include <thread>
+
+#include "hca/endpoint.hpp"
+#include "hca/mlx5_rings.hpp"
+#include "ibpmd/base/time.hpp"
+
+namespace ibpmd::driver::hca {
+namespace {
+
+using namespace std::chrono_literals;
+
+struct Shape {
+  std::string_view name;
+  unsigned pieces;  // 0 for inline.
+  bool with_grh;
+};
+
+constexpr std::array<Shape, 5> kShapes{{{"inline", 0, false},
+                                        {"one pointer", 1, false},
+                                        {"two pointers", 2, false},
+                                        {"three pointers", 3, false},
+                                        {"a GRH", 1, true}}};
+
+// Small, so that the datagrams go round every ring, the CQs included.
+constexpr std::uint32_t kCheckEntries = 8;
+constexpr unsigned kRounds = 5;
+constexpr std::uint32_t kPieceLength = 70;
+// The payloads are at the start of the send queue's buffer, and the receive buffers after them.
+constexpr std::uint32_t kArea = 512;
+// Each receive is split here, as the scratch buffer and scattered receive split them.
+constexpr std::uint32_t kFirstPart = 128;
+constexpr std::uint16_t kExperimentalEtherType = 0x88b5;
+constexpr Duration kPatience = 1500ms;
+
+class SelfCheck {
+ public:
+  SelfCheck(const Device& device, const PortStatus& status, std::uint16_t pkey_index)
+      : endpoint_{device,
+                  {Access::kDirect, pkey_index, kCheckEntries, kCheckEntries, 2,
+                   kArea * (1 + kCheckEntries)}},
+        queue_{endpoint_.send_queue()},
+        lid_{status.lid},
+        always_grh_{device.identity().requires_grh},
+        sends_{queue_, addresses_, fault_},
+        receives_{endpoint_.receive_queue(),
+                  std::array{Piece{nullptr, kFirstPart, queue_.lkey},
+                             Piece{nullptr, kArea - kFirstPart, queue_.lkey}},
+                  fault_} {
+    for (const bool with_grh : {false, true}) {
+      handles_[with_grh] = device.make_address({.dgid = status.gid, .dlid = lid_}, with_grh);
+      addresses_.set(with_grh, view_of(device, handles_[with_grh]));
+    }
+    std::iota(queue_.buffer.begin(), queue_.buffer.begin() + kArea, std::uint8_t{1});
+    const auto batch = receives_.vacant(kCheckEntries);
+    for (unsigned entry = 0; entry < batch.size; ++entry) {
+      batch.set_address(entry, 0, receive_area(entry));
+      batch.set_address(entry, 1, receive_area(entry) + kFirstPart);
+    }
+    receives_.post(batch);
+  }
+
+  std::optional<std::string> run() {
+    for (unsigned round = 0; round < kRounds; ++round) {
+      auto writer = sends_.writer();
+      for (const Shape& shape : kShapes) post(writer, shape, round);
+      if (round % 2 == 1) writer.post_nothing();
+      sends_.commit(writer, true);
+      for (const Shape& shape : kShapes) {
+        if (const auto problem = receive(shape, round)) {
+          return fmt::format("a datagram with {} {}", shape.name, *problem);
+        }
+      }
+      if (!await([&] { return sends_.completed() == sends_.posted(); })) {
+        return "a send " + silence();
+      }
+    }
+    return std::nullopt;
+  }
+
+ private:
+  [[nodiscard]] std::uint8_t* receive_area(unsigned entry) const {
+    return &queue_.buffer[kArea * (1 + entry % kCheckEntries)];
+  }
+
+  // Each round has other bytes, so that a stale buffer does not pass.
+  [[nodiscard]] ByteView payload_of(const Shape& shape, unsigned round) const {
+    return queue_.buffer.subspan(
+        Mlx5SendRing::kInlineLeadIn + round,
+        shape.pieces == 0 ? kMaxInlinePayload - 9 * round : shape.pieces * kPieceLength);
+  }
+
+  void post(Mlx5SendRing::Writer& writer, const Shape& shape, unsigned round) const {
+    const ipoib::Route route = addresses_.route(shape.with_grh, queue_.qpn);
+    const ByteView payload = payload_of(shape, round);
+    if (shape.pieces == 0) {
+      return writer.post_inline(route, kExperimentalEtherType, payload.data(), payload.size());
+    }
+    std::array<Piece, kMaxSendPieces> pieces;
+    for (unsigned index = 0; index < shape.pieces; ++index) {
+      pieces[index] = {&payload[index * kPieceLength], kPieceLength, queue_.lkey};
+    }
+    writer.post(route, kExperimentalEtherType, std::span{pieces}.first(shape.pieces));
+  }
+
+  std::optional<std::string> receive(const Shape& shape, unsigned round) {
+    auto batch = receives_.vacant(0);
+    if (!await([&] { return (batch = receives_.completed(1)).size == 1; })) return silence();
+    const Completion completion = batch.completion(0);
+    const std::uint8_t* datagram = receive_area(received_++) + kGrhSize;
+    const ByteView payload = payload_of(shape, round);
+    if (completion.length != kGrhSize + kIpoibHeaderSize + payload.size()) {
+      return "arrived with another length";
+    }
+    if (completion.slid != lid_ || completion.source != queue_.qpn ||
+        completion.has_grh != (shape.with_grh || always_grh_)) {
+      return "arrived with another sender";
+    }
+    if (load_be<std::uint32_t>(datagram) != std::uint32_t{kExperimentalEtherType} << 16 ||
+        !std::equal(payload.begin(), payload.end(), datagram + kIpoibHeaderSize)) {
+      return "arrived with other bytes";
+    }
+    receives_.repost(batch);
+    return std::nullopt;
+  }
+
+  template <class Condition>
+  bool await(const Condition& condition) {
+    for (;;) {
+      const bool expired = Clock::now() > deadline_;
+      if (condition()) return true;
+      (void)sends_.completed();  // A failed send shows only there.
+      if (expired || fault_.get().kind != CompletionFault::Kind::kNone) return false;
+      std::this_thread::sleep_for(20us);
+    }
+  }
+
+  [[nodiscard]] std::string silence() const {
+    const CompletionFault::Value fault = fault_.get();
+    return fault.kind == CompletionFault::Kind::kNone
+               ? "did not complete"
+               : fmt::format("failed with syndrome {:#x}", fault.code);
+  }
+
+  std::array<AddressHandle, 2> handles_;  // Without and with a GRH.
+  Endpoint endpoint_;
+  const QueueView& queue_;
+  Lid lid_;
+  bool always_grh_;
+  Addresses addresses_{Access::kDirect};
+  CompletionFault fault_;
+  Mlx5SendRing sends_;
+  Mlx5ReceiveRing receives_;
+  unsigned received_ = 0;
+  Instant deadline_ = Clock::now() + kPatience;
+};
+
+}  // namespace
+
+std::optional<std::string> check_direct_path(const Device& device, const PortStatus& status) {
+  // A limited member cannot talk to itself. Any partition will do for the check.
+  const auto full = std::ranges::find_if(
+      status.pkeys, [](PKey key) { return is_full_member(key) && partition_of(key) != 0; });
+  if (full == status.pkeys.end()) {
+    return "the port is a full member of no partition, so it cannot send to itself";
+  }
+  return SelfCheck{device, status, static_cast<std::uint16_t>(full - status.pkeys.begin())}.run();
+}
+
+}  // namespace ibpmd::driver::hca

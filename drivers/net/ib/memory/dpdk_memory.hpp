@@ -1,0 +1,59 @@
+// Owners of memory from DPDK's heap, on the adapter's NUMA node where that has any.
+#pragma once
+
+#include <memory>
+#include <type_traits>
+
+#include "dpdk.hpp"
+#include "failure.hpp"
+
+namespace ibpmd::driver {
+
+// Zeroed, and aligned to a cache line.
+[[nodiscard]] inline void* allocate_near(int node, std::size_t size) {
+  void* memory = rte_zmalloc_socket("net_ib", size, RTE_CACHE_LINE_SIZE, node);
+  if (memory == nullptr) memory = rte_zmalloc("net_ib", size, RTE_CACHE_LINE_SIZE);
+  if (memory == nullptr) {
+    fail(ENOMEM, "cannot allocate {} bytes of DPDK memory: add hugepages, or raise -m", size);
+  }
+  return memory;
+}
+
+struct DpdkFree {
+  void operator()(void* memory) const noexcept { rte_free(memory); }
+};
+
+template <class T>
+using DpdkArray = std::unique_ptr<T[], DpdkFree>;
+
+template <class T>
+[[nodiscard]] DpdkArray<T> make_array(int node, std::size_t count) {
+  static_assert(std::is_trivial_v<T>);
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): arrays of pointers are meant too.
+  return DpdkArray<T>{static_cast<T*>(allocate_near(node, count * sizeof(T)))};
+}
+
+struct Node {
+  int number;
+};
+
+// A base for classes that are made with `new (Node{n}) T`.
+struct OnNode {
+  static void* operator new(std::size_t size, Node node) {
+    return allocate_near(node.number, size);
+  }
+  static void operator delete(void* memory, Node) noexcept { rte_free(memory); }
+  static void operator delete(void* memory) noexcept { rte_free(memory); }
+};
+
+// For one producer and one consumer. It has no memzone, so no name that could collide.
+using SpscRing = std::unique_ptr<rte_ring, DpdkFree>;
+
+[[nodiscard]] inline SpscRing make_ring(int node, unsigned element_size, unsigned capacity) {
+  const ssize_t size = rte_ring_get_memsize_elem(element_size, rte_align32pow2(capacity + 1));
+  SpscRing ring{static_cast<rte_ring*>(allocate_near(node, size))};
+  rte_ring_init(ring.get(), "net_ib", capacity, RING_F_SP_ENQ | RING_F_SC_DEQ | RING_F_EXACT_SZ);
+  return ring;
+}
+
+}  // namespace ibpmd::driver

@@ -1,0 +1,114 @@
+#include "memory/quarantine.hpp"
+
+#include <algorithm>
+#include <mutex>
+
+#include "failure.hpp"
+
+namespace ibpmd::driver {
+namespace {
+
+// Guards the two below, and every quarantine's members. Recursive, because freeing an external
+// buffer runs the application's code, which may free a pool.
+std::recursive_mutex& quarantine_mutex() {
+  static auto& mutex = *new std::recursive_mutex;
+  return mutex;
+}
+std::vector<Quarantine*>& all_quarantines() {
+  static auto& all = *new std::vector<Quarantine*>;
+  return all;
+}
+bool dpdk_has_ended = false;
+
+// A bus without devices. Its cleanup is the only notice of rte_eal_cleanup() that does not depend
+// on a port still being there.
+constinit rte_bus cleanup_notice = [] {
+  rte_bus bus{};
+  bus.scan = bus.probe = [] { return 0; };
+  bus.find_device = [](const rte_device*, rte_dev_cmp_t, const void*) -> rte_device* {
+    return nullptr;
+  };
+  bus.cleanup = [] {
+    const std::lock_guard lock{quarantine_mutex()};
+    dpdk_has_ended = true;
+    return 0;
+  };
+  return bus;
+}();
+RTE_REGISTER_BUS(net_ib_cleanup, cleanup_notice);
+
+// Other memory is the application's own. If it unmaps that, the adapter keeps the old pages.
+rte_memzone* memzone_of(const rte_mempool_memhdr& chunk) {
+  struct Search {
+    const void* wanted;
+    bool found;
+  } search{chunk.opaque, false};
+  rte_memzone_walk(
+      [](const rte_memzone* zone, void* state) {
+        static_cast<Search*>(state)->found |= zone == static_cast<Search*>(state)->wanted;
+      },
+      &search);
+  return search.found ? static_cast<rte_memzone*>(chunk.opaque) : nullptr;
+}
+
+bool depends_on(rte_mbuf* segment, const rte_mempool* pool) {
+  return segment->pool == pool ||
+         (RTE_MBUF_CLONED(segment) && rte_mbuf_from_indirect(segment)->pool == pool);
+}
+
+}  // namespace
+
+Quarantine::Quarantine(std::size_t mbufs) {
+  segments_.reserve(mbufs);
+  if (rte_mempool_event_callback_register(on_pool_event, nullptr) != 0 && rte_errno != EEXIST) {
+    fail(rte_errno, "cannot subscribe to mempool events: {}", errno_text(rte_errno));
+  }
+  const std::lock_guard lock{quarantine_mutex()};
+  all_quarantines().push_back(this);
+}
+
+Quarantine::~Quarantine() {
+  const std::lock_guard lock{quarantine_mutex()};
+  while (!dpdk_has_ended && !segments_.empty()) {
+    rte_mbuf* const segment = segments_.back();
+    segments_.pop_back();
+    rte_pktmbuf_free_seg(segment);
+  }
+  std::erase(all_quarantines(), this);
+  kept_zones_.clear();
+}
+
+void Quarantine::add(rte_mbuf* chain) noexcept {
+  const std::lock_guard lock{quarantine_mutex()};
+  for (; chain != nullptr; chain = chain->next) segments_.push_back(chain);
+}
+
+void Quarantine::on_pool_event(rte_mempool_event event, rte_mempool* pool, void*) noexcept {
+  if (event != RTE_MEMPOOL_EVENT_DESTROY) return;
+  const std::lock_guard lock{quarantine_mutex()};
+  KeptZones zones;
+  for (Quarantine* quarantine : all_quarantines()) {
+    const auto of_pool = [pool](rte_mbuf* segment) { return depends_on(segment, pool); };
+    if (std::erase_if(quarantine->segments_, of_pool) == 0) continue;
+    if (zones.empty()) zones = keep_memory_of(pool);
+    quarantine->kept_zones_.insert(quarantine->kept_zones_.end(), zones.begin(), zones.end());
+  }
+}
+
+Quarantine::KeptZones Quarantine::keep_memory_of(rte_mempool* pool) {
+  KeptZones zones;
+  rte_mempool_memhdr* chunk = nullptr;
+  STAILQ_FOREACH(chunk, &pool->mem_list, next) {
+    rte_memzone* const zone = chunk->free_cb != nullptr ? memzone_of(*chunk) : nullptr;
+    if (zone == nullptr) continue;
+    chunk->free_cb = nullptr;
+    // Its name would stop the application from making a pool with the same name again.
+    snprintf(zone->name, sizeof zone->name, "ib_kept_%p", zone->addr);
+    zones.emplace_back(zone, [](const rte_memzone* kept) {
+      if (!dpdk_has_ended) rte_memzone_free(kept);
+    });
+  }
+  return zones;
+}
+
+}  // namespace ibpmd::driver

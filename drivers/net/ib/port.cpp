@@ -1,0 +1,240 @@
+#include "port.hpp"
+
+#include <sys/eventfd.h>
+
+#include "log.hpp"
+#include "service/notifier.hpp"
+
+namespace ibpmd::driver {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kJoinPatience = 1s;
+constexpr Duration kFarewellPatience = 400ms;
+// On top of a command's deadline, so that a wedge is seen as one before the wait ends.
+constexpr Duration kStopMargin = 400ms;
+// Each command has a deadline of its own, so this only guards against a fault of ours.
+constexpr Duration kRequestLimit = 10min;
+// How long the MAD service may be silent before the control thread does its work.
+constexpr Duration kServiceAbsence = 10ms;
+
+struct PortTable {
+  std::mutex mutex;
+  std::array<std::shared_ptr<Port>, RTE_MAX_ETHPORTS> ports;
+};
+
+PortTable& port_table() {
+  static auto& table = *new PortTable;  // exit() must not destroy a port under its threads.
+  return table;
+}
+
+void enter_in_table(std::uint16_t port_id, std::shared_ptr<Port> port) noexcept {
+  const std::lock_guard lock{port_table().mutex};
+  port_table().ports[port_id].swap(port);
+}
+
+void wait_for(std::span<pollfd> fds, Instant deadline) noexcept {
+  const std::chrono::nanoseconds left = std::max(deadline - Clock::now(), Duration::zero());
+  const timespec timeout{left.count() / std::nano::den, left.count() % std::nano::den};
+  ppoll(fds.data(), fds.size(), &timeout, nullptr);
+}
+
+Snapshot& new_snapshot_in(rte_eth_dev& ethdev) {
+  return *new (ethdev.data->dev_private) Snapshot{};
+}
+
+}  // namespace
+
+Port::Port(rte_eth_dev& ethdev, Devargs devargs)
+    : services_{Services::for_port(ethdev.data->name)},
+      parts_{ethdev.data->name, ethdev.data->port_id, std::move(devargs), new_snapshot_in(ethdev),
+             services_.seat()},
+      lifecycle_{parts_},
+      board_{ethdev, parts_},
+      closing_{eventfd(0, EFD_CLOEXEC)} {
+  if (!closing_) fail(errno, "cannot create an eventfd: {}", errno_text(errno));
+}
+
+std::shared_ptr<Port> Port::probe(rte_eth_dev& ethdev, Devargs devargs) {
+  (void)port_table();
+  auto port = std::make_shared<Port>(ethdev, std::move(devargs));
+  try {
+    Lock lock{port->control_};
+    port->lifecycle_.begin_request();
+    port->drive_request(lock, [&] { return port->lifecycle_.is_open(); });
+    port->probed_ = true;
+    port->step();
+    port->begin_background_work();
+  } catch (...) {
+    port->close();
+    throw;
+  }
+  enter_in_table(ethdev.data->port_id, port);
+  return port;
+}
+
+std::shared_ptr<Port> Port::find(std::uint16_t port_id) noexcept {
+  const std::lock_guard lock{port_table().mutex};
+  return port_id < RTE_MAX_ETHPORTS ? port_table().ports[port_id] : nullptr;
+}
+
+void Port::start(const RunConfig& config, std::uint16_t mtu) {
+  Lock lock = lock_open_port();
+  bring_to_rest(lock);
+  if (!lifecycle_.is_at_rest() || lifecycle_.is_wedged()) throw Failure{lifecycle_.wedge_error()};
+  parts_.run = config;
+  try {
+    lifecycle_.begin_request();
+    lifecycle_.start();
+    drive_request(lock, [&] { return lifecycle_.is_running() || !lifecycle_.wants_queues(); });
+    if (!lifecycle_.is_started()) fail(ECANCELED, "the port was stopped while it started");
+    drive(lock, kJoinPatience, [&] {
+      return !lifecycle_.is_running() || !lifecycle_.data_path()->pkey() ||
+             lifecycle_.broadcast_group();
+    });
+    const auto group = lifecycle_.broadcast_group();
+    if (group && mtu > ipoib::ip_mtu(group->path.mtu)) {
+      fail(EINVAL,
+           "an MTU of {} is over {}, the limit of the partition's broadcast group: lower it, or "
+           "raise the partition's mtu in the subnet manager",
+           mtu, ipoib::ip_mtu(group->path.mtu));
+    }
+  } catch (...) {
+    bring_to_rest(lock);
+    throw;
+  }
+  board_.explain_link(lifecycle_);
+}
+
+void Port::stop() {
+  Lock lock = lock_open_port();
+  bring_to_rest(lock);
+  if (lifecycle_.data_path() != nullptr) fail(EBUSY, "cannot stop: a burst call has not returned");
+}
+
+void Port::bring_to_rest(Lock& lock) {
+  lifecycle_.stop();
+  drive(lock, parts_.devargs.command_deadline + kStopMargin, [&] {
+    return lifecycle_.is_at_rest() || (lifecycle_.is_wedged() && !lifecycle_.data_path());
+  });
+  if (!probed_ || !lifecycle_.is_open() || lifecycle_.is_wedged()) return;
+  drive(lock, kFarewellPatience, [&] { return !lifecycle_.network().has_farewells(); });
+}
+
+void Port::reset() {
+  Lock lock = lock_open_port();
+  if (lifecycle_.is_wedged()) throw Failure{lifecycle_.wedge_error()};
+  lifecycle_.reset();
+  lifecycle_.begin_request();
+  drive_request(lock, [&] { return lifecycle_.is_open(); });
+}
+
+void Port::set_link(bool up) {
+  Lock lock = lock_open_port();
+  lifecycle_.hold_link_down(!up);
+  drive(lock, kJoinPatience, [&] {
+    return up ? !lifecycle_.is_started() || lifecycle_.broadcast_group() : lifecycle_.is_at_rest();
+  });
+}
+
+void Port::close() noexcept {
+  const std::shared_ptr<Port> keep_alive = find(parts_.port_id);
+  eventfd_write(closing_.get(), 1);
+  if (control_thread_) control_thread_->join(kRequestLimit);  // Its steps never block.
+  services_.end();
+  Lock lock{control_};
+  if (lifecycle_.is_started() || lifecycle_.data_path() != nullptr) bring_to_rest(lock);
+  lifecycle_.stop();
+  // A stop that ran out of time has used up the allowance.
+  const Duration patience = lifecycle_.is_at_rest() ? parts_.devargs.command_deadline : 0s;
+  if (!lifecycle_.finish(patience)) {
+    log(Level::kWarning, parts_.name,
+        "closed while the adapter is wedged; {} mbufs stay in quarantine until it answers",
+        lifecycle_.surrendered_mbufs());
+  }
+  closed_ = true;
+  lock.unlock();
+  cancel_events(parts_.port_id);
+  // The burst that never returned may still be using the queues, so they are never freed.
+  if (lifecycle_.data_path() != nullptr) new (std::nothrow) std::shared_ptr{keep_alive};
+  enter_in_table(parts_.port_id, nullptr);
+}
+
+mad::Reply<mad::Response> Port::call(mad::Request request, const mad::Options& options) {
+  Lock lock = lock_open_port();
+  if (!lifecycle_.is_open()) fail(ENETDOWN, "the adapter is away");
+  mad::Engine& engine = lifecycle_.network().engine();
+  if (request.to) request.to->pkey_index = engine.sa_address().pkey_index;
+  std::optional<mad::Reply<mad::Response>> outcome;
+  const mad::RequestId id = engine.submit(
+      std::move(request), [&](mad::Reply<mad::Response> reply) { outcome = std::move(reply); },
+      options);
+  if (!drive(lock, options.deadline + kStopMargin, [&] { return outcome.has_value(); })) {
+    engine.cancel(id);
+  }
+  return std::move(outcome).value();
+}
+
+Port::Lock Port::lock_open_port() {
+  Lock lock{control_};
+  if (closed_) fail(ENODEV, "the port is closed");
+  return lock;
+}
+
+Lifecycle::Wakers Port::step() noexcept {
+  const Lifecycle::Wakers wakers = lifecycle_.step(Clock::now());
+  if (probed_) board_.update(lifecycle_, Clock::now());
+  return wakers;
+}
+
+bool Port::drive(Lock& lock, Duration patience, const std::function<bool()>& done) {
+  const Instant deadline = Clock::now() + patience;
+  while (!closed_) {
+    const bool expired = Clock::now() > deadline;
+    Lifecycle::Wakers wakers = step();
+    if (done()) return true;
+    if (expired) return false;
+    lock.unlock();
+    // Briefly, since another thread's step may take the event that this one waits for.
+    wait_for(wakers.fds, std::min(wakers.deadline, Clock::now() + 1ms));
+    lock.lock();
+  }
+  return done();
+}
+
+void Port::drive_request(Lock& lock, const std::function<bool()>& done) {
+  const bool ended = drive(lock, kRequestLimit, [&] {
+    return lifecycle_.request_error() || lifecycle_.is_wedged() || done();
+  });
+  lifecycle_.end_request();
+  if (const auto& error = lifecycle_.request_error()) throw Failure{*error};
+  if (!ended || lifecycle_.is_wedged()) throw Failure{lifecycle_.wedge_error()};
+}
+
+void Port::begin_background_work() {
+  services_.begin([this] {
+    if (const Lock lock{control_, std::try_to_lock}) step();
+  });
+  control_thread_.emplace("net_ib-mad", [this] { stand_in_for_service(); });
+}
+
+void Port::stand_in_for_service() {
+  std::uint64_t steps_seen = services_.mad_steps();
+  std::array<pollfd, 4> fds{{{closing_.get(), POLLIN, 0}}};
+  while (fds[0].revents == 0) {
+    const std::uint64_t steps = services_.mad_steps();
+    mad_on_service_ = std::exchange(steps_seen, steps) != steps;
+    if (mad_on_service_) {
+      wait_for(std::span{fds}.first(1), Clock::now() + kServiceAbsence);
+      continue;
+    }
+    Lock lock{control_};
+    const Lifecycle::Wakers wakers = step();
+    lock.unlock();
+    std::ranges::copy(wakers.fds, fds.begin() + 1);
+    wait_for(fds, wakers.deadline);
+  }
+}
+
+}  // namespace ibpmd::driver

@@ -1,0 +1,15 @@
+// Raises ethdev events on EAL's interrupt thread, with no lock of ours held. A callback may block,
+// or stop and close the port, and neither would do on a service lcore.
+#pragma once
+
+#include "dpdk.hpp"
+
+namespace ibpmd::driver {
+
+void raise_event(std::uint16_t port_id, rte_eth_event_type event) noexcept;
+
+// Drops the events that wait, and waits for a callback that is running, unless it is the caller.
+// Do not hold the port's control lock.
+void cancel_events(std::uint16_t port_id) noexcept;
+
+}  // namespace ibpmd::driver

@@ -1,0 +1,35 @@
+// The port's dev_private. Statistics and device information come from here, so they answer at once
+// whatever the adapter does. Secondary processes map it: no vtable, and no pointer to the heap.
+#pragma once
+
+#include "counters.hpp"
+
+namespace ibpmd::driver {
+
+enum class Gauge : std::uint8_t { kMbufsHeld, kMbufsQuarantined, kWedged, kNeighbours, kCount };
+
+struct Snapshot {
+  static constexpr std::size_t kMaxMadCounters = 48;
+
+  struct Totals {
+    std::array<Counters, kMaxQueues> rx;
+    std::array<Counters, kMaxQueues> tx;
+    Counters poller;
+    Counters service;
+    std::array<Counter, kMaxMadCounters> mad;
+  };
+
+  Counter& operator[](Gauge gauge) noexcept { return gauges[static_cast<std::size_t>(gauge)]; }
+
+  Totals counted;
+  // The writers never stop for a reset of the statistics. Readers subtract this instead.
+  Totals at_last_reset;
+  std::array<Counter, static_cast<std::size_t>(Gauge::kCount)> gauges;
+
+  std::atomic<std::uint16_t> max_mtu;
+  std::atomic<std::uint32_t> link_mbps;
+  std::uint16_t max_tx_queues;
+  std::array<char, 64> firmware;
+};
+
+}  // namespace ibpmd::driver
