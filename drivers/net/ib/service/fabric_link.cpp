@@ -10,9 +10,9 @@ using namespace std::chrono_literals;
 using FailureKind = ipoib::Failure::Kind;
 
 // A late answer to any of the tries counts, so an SA that is 10 s behind is still heard.
-constexpr mad::Options kSaPatience{
+constexpr mad::Options kSaOptions{
     .timeout = 250ms, .max_timeout = 1s, .retries = 12, .deadline = 20s};
-constexpr mad::Options kFarewellPatience{.timeout = 200ms, .retries = 1, .deadline = 1s};
+constexpr mad::Options kFarewellOptions{.timeout = 200ms, .retries = 1, .deadline = 1s};
 
 ipoib::Failure to_failure(const mad::Failure& failure) {
   if (failure.kind != mad::Failure::Kind::kRefused)
@@ -83,7 +83,7 @@ void FabricLink::resolve_path(ipoib::RequestId request, const Gid& destination) 
                                  : to_failure(handle.error()));
     });
   };
-  at_sa_[request] = engine_.submit(mad::sa::path(gid_, destination, pkey_), on_answer, kSaPatience);
+  at_sa_[request] = engine_.submit(mad::sa::path(gid_, destination, pkey_), on_answer, kSaOptions);
 }
 
 void FabricLink::join(ipoib::RequestId request, const ipoib::JoinRequest& join) {
@@ -100,7 +100,7 @@ void FabricLink::join(ipoib::RequestId request, const ipoib::JoinRequest& join) 
       engine_.submit(join.like ? mad::sa::join_or_create(join.mgid, gid_, pkey, to_mad(join.state),
                                                          join.like->qkey, join.like->path)
                                : mad::sa::join(join.mgid, gid_, pkey, to_mad(join.state)),
-                     on_answer, kSaPatience);
+                     on_answer, kSaOptions);
 }
 
 // Most joins only repeat an earlier one, and need no command.
@@ -152,7 +152,7 @@ void FabricLink::leave(const Gid& mgid, ipoib::JoinState state) {
 
 void FabricLink::submit_farewell(mad::Query<std::monostate> query) {
   engine_.submit(
-      std::move(query), [this](const auto&) { --farewells_; }, kFarewellPatience);
+      std::move(query), [this](const auto&) { --farewells_; }, kFarewellOptions);
   ++farewells_;
 }
 
