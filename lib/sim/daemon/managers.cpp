@@ -27,10 +27,10 @@ constexpr std::string_view kSmDefaults =
     "log_max_size 16\nsingle_thread TRUE\nqos_policy_file /dev/null\n"
     "prefix_routes_file /dev/null\n";
 
-std::map<Gid, Managers::Group> parse_groups(ByteView table) {
-  std::map<Gid, Managers::Group> groups;
+void add_groups(ByteView table, std::map<Gid, Managers::Group>& groups) {
+  if (table.empty()) return;
   const size_t stride = get(table, kSaRecordWords) * 8;
-  if (stride < kMemberJoinState.end_byte() || get(table, mad::kStatus) != 0) return groups;
+  if (stride < kMemberJoinState.end_byte() || get(table, mad::kStatus) != 0) return;
   for (size_t at = mad::rmpp_data_offset(mad::kSubnetAdmin); at + stride <= table.size();
        at += stride) {
     const ByteView record = table.subspan(at, stride);
@@ -42,7 +42,6 @@ std::map<Gid, Managers::Group> parse_groups(ByteView table) {
     if (const auto member = load<Gid>(&record[sizeof(Gid)]); member.guid() != Guid{})
       group.members.emplace_back(member, get<unsigned>(record, kMemberJoinState));
   }
-  return groups;
 }
 
 }  // namespace
@@ -322,11 +321,13 @@ void Managers::survey(std::function<void(const Survey&)> done) {
                                   : manager->state == kSmStandby ? "standby"
                                                                  : "starting"});
       if (!is_master) return;
-      Bytes query = mad::make(mad::kSubnetAdmin, 2, mad::kGetTable, kMemberRecord, 1);
-      put(query, kSaKey, kTrustedKey);  // Without it the SA hides the members.
-      ask(manager->port, query, kSurveyTimeout, [survey](ByteView table) {
-        if (!table.empty()) survey->groups = parse_groups(table);
-      });
+      // Without the key the SA hides the members, and with it the groups that have none.
+      for (const unsigned key : {0U, kTrustedKey}) {
+        Bytes query = mad::make(mad::kSubnetAdmin, 2, mad::kGetTable, kMemberRecord, 1);
+        put(query, kSaKey, key);
+        ask(manager->port, query, kSurveyTimeout,
+            [survey](ByteView table) { add_groups(table, survey->groups); });
+      }
     });
   }
 }

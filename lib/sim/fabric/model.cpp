@@ -69,7 +69,7 @@ void Port::power_on() {
   put(info, kMtuCap, mtu_cap);
   put(info, kNeighborMtu, mtu_cap);
   put(info, kVlCap, kEightVls);
-  put(info, kOperationalVls, 1);
+  put(info, kOperationalVls, kEightVls);  // OpenSM would retrain the link to change it.
   put(info, kVlArbHighCap, 8);
   put(info, kVlArbLowCap, 8);
   if (this != &end_port()) return;
