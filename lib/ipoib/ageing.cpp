@@ -33,9 +33,9 @@ void Neighbours::probe(Neighbour& neighbour) {
   if (attempt < (neighbour.peer ? kProbeWaits.size() : kProbesOfNew)) {
     probes_due_.set(neighbour.mac, context_.now + kProbeWaits[attempt]);
     const bool direct = neighbour.has_path() && attempt < kUnicastProbes;
-    // A copy, because soliciting can change the table.
-    solicit_(IpAddress{neighbour.address},
-             direct ? std::optional{route_of(neighbour)} : std::nullopt, attempt);
+    neighbour.introduced = true;
+    solicit_(neighbour.address, direct ? std::optional{route_of(neighbour)} : std::nullopt,
+             attempt);
   } else if (neighbour.peer && context_.sa_away) {
     // It may need the SA to find its way back to us, so its silence proves nothing.
     stop_probing(neighbour);

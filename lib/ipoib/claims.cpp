@@ -102,11 +102,11 @@ void Claims::let_go(const IpAddress& address) {
 void Claims::record(const IpAddress& address, const Claim& claim, bool pinned) {
   if (context_.partition->claim(port_, address, claim, pinned)) hold(address, claim);
   if (held_.contains(address) && context_.partition->version() == version_ + 1) ++version_;
-  sync();
 }
 
 void Claims::answer_for(const IpAddress& address) {
   record(address, Claim{}, false);
+  sync();
   start_announcing(address);
 }
 
@@ -133,6 +133,7 @@ void Claims::claim(const IpAddress& address, Mac mac, std::optional<bool> router
     return;
   }
   record(address, fresh, false);
+  sync();
 }
 
 bool Claims::yield(const IpAddress& address, const LinkAddress& rival, bool moves) {

@@ -149,7 +149,11 @@ void Neighbours::learn_stranger(const LinkAddress& link_address, Lid lid) {
 
 void Neighbours::update(Neighbour& neighbour, const LinkAddress& link_address, Lid lid) {
   if (!neighbour.peer || neighbour.link_address() != link_address) {
-    if (!neighbour.peer) --resolving_;
+    if (neighbour.peer) {
+      neighbour.introduced = false;
+    } else {
+      --resolving_;
+    }
     neighbour.qpn = raw(link_address.qpn);
     if (!neighbour.peer || neighbour.peer->first != link_address.gid) {
       // The old route must be gone before its handle is.
@@ -252,9 +256,21 @@ void Neighbours::update_fast_path(Neighbour& neighbour) {
                                neighbour.published ? limit_of(neighbour) : 0);
 }
 
+void Neighbours::note_introduced(const IpAddress& address) {
+  if (Neighbour* const neighbour = find(address)) neighbour->introduced = true;
+}
+
+// One that we only overheard does not know us, and could not reply to our LID.
+void Neighbours::introduce(Neighbour& neighbour) {
+  if (neighbour.introduced || !neighbour.wanted || neighbour.address.is_unspecified()) return;
+  neighbour.introduced = true;
+  solicit_(neighbour.address, route_of(neighbour), 0);
+}
+
 // Takes whatever steps have become possible for a neighbour that has been heard from.
 void Neighbours::advance(Neighbour& neighbour) {
   update_fast_path(neighbour);
+  if (neighbour.has_path()) introduce(neighbour);
   const auto backlog = backlogs_.find(neighbour.mac);
   if (backlog != backlogs_.end()) {
     if (!neighbour.has_path()) return paths_.want(*neighbour.peer);
@@ -270,7 +286,10 @@ void Neighbours::advance(Neighbour& neighbour) {
 void Neighbours::send(Neighbour& neighbour, const Datagram& datagram) {
   neighbour.used = true;
   if (!datagram.own) neighbour.wanted = true;
-  if (neighbour.has_path() && !backlogs_.contains(neighbour.mac)) {
+  const bool is_first = !backlogs_.contains(neighbour.mac);
+  if (is_first && (datagram.own || datagram.type == EtherType::arp)) neighbour.introduced = true;
+  if (neighbour.has_path() && is_first) {
+    introduce(neighbour);
     if (!neighbour.published) unpublished_.insert(neighbour.mac);
     if (context_.transmit(datagram, route_of(neighbour), limit_of(neighbour))) return;
     blocked_.insert(neighbour.mac);

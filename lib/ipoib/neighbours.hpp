@@ -27,9 +27,10 @@ struct Neighbour {
   std::uint32_t qpn : 24 = 0;
   std::uint32_t flags : 4 =
       0;  // The high half of its link address's first byte; the rest is reserved.
-  std::uint32_t published : 1 = 0;  // The fast path has its route.
-  std::uint32_t used : 1 = 0;       // By the service, since the last sweep.
-  std::uint32_t wanted : 1 = 0;     // The application has sent to it.
+  std::uint32_t published : 1 = 0;   // The fast path has its route.
+  std::uint32_t used : 1 = 0;        // By the service, since the last sweep.
+  std::uint32_t wanted : 1 = 0;      // The application has sent to it.
+  std::uint32_t introduced : 1 = 0;  // It has had ARP or ND from us.
   Lid lid{};
   std::uint8_t sweeps_unheard = 0;
   std::uint8_t sweeps_unused = 0;
@@ -66,6 +67,8 @@ class Neighbours {
   void learn_stranger(const LinkAddress& link_address, Lid lid);
   // It has answered, without giving its link address.
   void confirm(Neighbour& neighbour, Lid lid);
+  // It has been sent our link address, or shows that it has it.
+  void note_introduced(const IpAddress& address);
   void remove(Neighbour& neighbour, Drop reason);
   // Some IPv4 neighbour that the application sends to.
   [[nodiscard]] std::optional<IpAddress> any_wanted_ipv4() const;
@@ -98,6 +101,7 @@ class Neighbours {
   void move_to_lid(Neighbour& neighbour, Lid lid);
   void update_senders(Lid lid);
   void on_path_change(Peer& peer, Lid old_dlid);
+  void introduce(Neighbour& neighbour);
   void advance(Neighbour& neighbour);
   void update_fast_path(Neighbour& neighbour);
   [[nodiscard]] Route route_of(const Neighbour& neighbour) const;

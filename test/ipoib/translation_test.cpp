@@ -128,6 +128,23 @@ TEST_F(Translation, ReplyReachesASenderThatHasNoAddress) {
   EXPECT_EQ(nameless.take_frames().size(), 1);
 }
 
+TEST_F(Translation, SenderIntroducesItselfToANeighbourThatItOnlyOverheard) {
+  Host& nameless = subnet.add_host();
+  Host& reflector = subnet.add_host({"10.0.0.3/16"});
+  reflector.application = [&](const Bytes& frame) {
+    reflector.transmit(source_of(frame), slice(frame, 14));
+  };
+  const Bytes packet = udp(ip("198.18.0.1"), ip("10.0.0.3"));
+  nameless.transmit(kAnyMac, packet);
+  subnet.run();
+  EXPECT_EQ(slice(nameless.frames.back(), 14), packet);
+
+  // The reflector starts anew, knowing nobody.
+  reflector.detach();
+  Host& successor = subnet.add_host({"10.0.0.3/16"}, {}, &reflector);
+  EXPECT_EQ(successor.interface.neighbour_count(), 1);
+}
+
 TEST_F(Translation, TwoNamelessSendersAtOneLidCountAsAnyOtherMac) {
   Host& first = subnet.add_host();
   Host& second = subnet.add_host({}, {.id = 1}, &first);
