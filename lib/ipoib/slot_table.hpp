@@ -119,7 +119,7 @@ class SlotTable {
   // The later probes come in runs of four, each within one cache line.
   [[nodiscard]] static std::uint32_t index_of(std::uint64_t key, unsigned probe) noexcept {
     if (probe == 0) return key % kSize;
-    const std::uint64_t multiplier = 0x9e3779b97f4a7c15 + probe / 4 * 0x5851f42d4c957f2e;
+    const std::uint64_t multiplier = 0x9e3779b97f4a7c15 + probe / 4 * 0x5851f42d4c957f2eULL;
     return static_cast<std::uint32_t>(key * multiplier >> (64 - Bits)) ^ probe % 4;
   }
 
