@@ -26,6 +26,7 @@ sim_daemon_dep = declare_dependency(
     'fabric/fabric.cpp', 'fabric/model.cpp', 'fabric/pma.cpp', 'fabric/sma.cpp', 'fabric/text.cpp',
     'fabric/topology.cpp', 'fabric/traps.cpp', 'fabric/wire.cpp',
     'kernel/mad_agent.cpp', 'kernel/mad_layer.cpp', 'kernel/rmpp.cpp', 'kernel/umad_file.cpp',
+    'daemon/cable.cpp',
     'daemon/environment.cpp', 'daemon/faults.cpp', 'daemon/loop.cpp', 'daemon/managers.cpp',
     'daemon/plan.cpp', 'daemon/processes.cpp', 'daemon/server.cpp', 'daemon/session.cpp',
     'daemon/status.cpp', 'daemon/subnet.cpp', 'daemon/sysfs.cpp',

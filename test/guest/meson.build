@@ -1,0 +1,2 @@
+# For linux-peer, which builds the guest's image itself when it is first run.
+executable('plug', 'plug.cpp', dependencies: sim_daemon_dep, override_options: test_options)

@@ -26,6 +26,7 @@ enum class Op : uint16_t {
   kCommand,   // Body: words, each ended by a NUL. Reply: the output, or why it failed.
   kCounters,  // Body: a host or device. Reply: Tallies.
   kCapture,   // After the reply come pcap records, until the client shuts down its side.
+  kCable,     // Body: a host or port. Reply: a socket; see daemon/cable_protocol.h.
   kHello,     // Body: a host, on which the rest happens. Reply: HostInfo and the Board.
 
   kAttribute,  // Body: a path below class/infiniband/. Reply: its content.

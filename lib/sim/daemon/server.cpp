@@ -9,6 +9,7 @@
 #include <filesystem>
 
 #include "ibpmd/sim/common/client.hpp"
+#include "ibpmd/sim/daemon/cable.hpp"
 #include "ibpmd/sim/daemon/faults.hpp"
 #include "ibpmd/sim/daemon/session.hpp"
 #include "ibpmd/sim/daemon/status.hpp"
@@ -137,6 +138,7 @@ class Server {
   Processes::Result execute(Connection& connection, const protocol::Request& request,
                             ByteView body) {
     if (request.op == protocol::Op::kCapture) return {};
+    if (request.op == protocol::Op::kCable) return cables_.plug(std::string(as_text(body)));
     if (request.op == protocol::Op::kCounters) {
       subnet_.processes().collect();
       Tallies sum;
@@ -200,6 +202,7 @@ class Server {
   Subnet subnet_;
   Managers managers_{subnet_};
   Faults faults_{subnet_, managers_};
+  Cables cables_{subnet_};
   Fd listener_;
   Fd signals_;
   std::list<std::shared_ptr<Connection>> connections_, lingering_;
