@@ -1,2 +1,3 @@
 # For linux-peer, which builds the guest's image itself when it is first run.
-executable('plug', 'plug.cpp', dependencies: sim_daemon_dep, override_options: test_options)
+guest_plug = executable('plug', 'plug.cpp',
+  dependencies: sim_daemon_dep, override_options: test_options)
