@@ -19,7 +19,7 @@ test_env = environment({
 })
 
 # What a test that brings a subnet up loads or runs, beside what it links.
-test_needs = [get_variable('sim_targets', []), get_variable('net_ib_lib', [])]
+test_needs = [sim_targets, net_ib_lib]
 
 subdir('support')
 subdir('base')

@@ -1,7 +1,3 @@
-if not (is_variable('net_ib_lib') and is_variable('sim_targets'))
-  subdir_done()
-endif
-
 fwd_bench = executable('fwd_bench',
   'fabric_peer.cpp', 'main.cpp', 'net_ib.cpp', 'raw_rings.cpp', 'raw_verbs.cpp',
   'software_ports.cpp', 'timing.cpp', 'traffic.cpp', 'ud_endpoint.cpp',

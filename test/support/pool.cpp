@@ -36,14 +36,13 @@ bool Pool::all_home() const {
     }
   }
   // A count alone would let a double free hide a leak.
-  std::vector<void*> home(rte_mempool_ops_get_count(pool_));
-  if (home.size() != pool_->size ||
-      rte_mempool_generic_get(pool_, home.data(), home.size(), nullptr) != 0) {
-    return false;
-  }
+  std::vector<void*> home(pool_->size);
+  if (rte_mempool_generic_get(pool_, home.data(), home.size(), nullptr) != 0) return false;
+  void* surplus = nullptr;
+  if (rte_mempool_generic_get(pool_, &surplus, 1, nullptr) == 0) home.push_back(surplus);
   rte_mempool_generic_put(pool_, home.data(), home.size(), nullptr);
   std::ranges::sort(home);
-  return std::ranges::adjacent_find(home) == home.end();
+  return home.size() == pool_->size && std::ranges::adjacent_find(home) == home.end();
 }
 
 rte_mbuf* Pool::mbuf(std::span<const std::uint8_t> frame) const {
