@@ -83,6 +83,14 @@ TEST(Tables, OneThatEndsInsideARecordIsAnError) {
   EXPECT_FALSE(sa::read_table<NodeRecord>({{}, 0, 0, Bytes(224)}));
 }
 
+TEST(Tables, APKeyBlocksNumberIsReadInEitherByteOrder) {
+  for (const std::size_t at : {2, 3}) {
+    Bytes bytes(72);
+    bytes[at] = 3;
+    EXPECT_EQ(decode<PKeyTableRecord>(bytes)->block, 3);
+  }
+}
+
 TEST(Describe, NamesFromTheFabricAreNeverEscapes) {
   EXPECT_EQ(describe(NodeDescription{"a\x1b[2J\\\n"}).at(0).text, "a\\x1b[2J\\x5c\\x0a");
   EXPECT_EQ(decode<NodeDescription>(Bytes(70, 'x'))->text, std::string(64, 'x'));

@@ -200,6 +200,8 @@ void lay_out(Codec& codec, ServiceRecord& value) {
 void lay_out(Codec& codec, PKeyTableRecord& value) {
   codec.number("lid", value.lid, 16);
   codec.number("block", value.block, 16);
+  // OpenSM sends this one in its own byte order. No port has 256 blocks, so that shows.
+  if (value.block % 256 == 0) value.block /= 256;
   codec.number("port", value.port, 8);
   codec.reserved(24);
   lay_out(codec, value.table);
