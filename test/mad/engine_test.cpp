@@ -332,6 +332,16 @@ TEST_F(FollowingTheSa, ALateAnswerFromBeforeTheRestartIsNotBelieved) {
   EXPECT_TRUE(replies.at(0));
 }
 
+TEST_F(FollowingTheSa, TheRefusalOfAKernelWhoseSmHasStoppedCountsAsSilence) {
+  ask(sa::join(*parse_gid("ff12::1"), {}, kDefaultPKey).request, {.retries = 1});
+  deliver(answer_to(take(), 0x000c));
+  EXPECT_TRUE(replies.empty() && wire.sent.empty());
+  wait(1250ms);
+  deliver(answer_to(take(), 0x000c));
+  EXPECT_EQ(failure().kind, Kind::kTimeout);
+  EXPECT_NE(failure().message.find("has stopped"), std::string::npos);
+}
+
 TEST_F(FollowingTheSa, WithNoSmNothingIsSentAndTheErrorSaysSo) {
   engine->set_sa_address({});
   ask(node_record(1));

@@ -77,6 +77,11 @@ Result<std::vector<LocalPort>> find_local_ports(const UmadConfig& config) {
   std::vector<LocalPort> ports;
   std::string present;
   for (const std::string& name : device_names()) {
+    // Reading a device asks its firmware, and another adapter's may hang.
+    if (!config.device.empty() && config.device != name) {
+      present += fmt::format(", {}", name);
+      continue;
+    }
     umad_ca_t device{};
     const bool readable = umad_get_ca(name.c_str(), &device) == 0;
     if (!readable) {
@@ -87,7 +92,7 @@ Result<std::vector<LocalPort>> find_local_ports(const UmadConfig& config) {
       if (port == nullptr) continue;
       present += fmt::format(", {} port {}{}", name, port->portnum,
                              is_infiniband(*port) ? "" : " (in Ethernet mode)");
-      if (is_infiniband(*port) && (config.device.empty() || config.device == name) &&
+      if (is_infiniband(*port) &&
           (config.port == 0 || config.port == static_cast<unsigned>(port->portnum))) {
         ports.push_back(to_local_port(*port, false));
       }

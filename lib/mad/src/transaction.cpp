@@ -40,6 +40,17 @@ bool comes_from(const Address& from, const Address& asked, Class mgmt_class) noe
   return from.lid == asked.lid && (is_smp(mgmt_class) || from.qpn == asked.qpn);
 }
 
+// Linux refuses a Get or a Set that no process has asked to receive. So a host whose SM has stopped
+// is not silent, and what it says must not pass for the SA's verdict.
+bool means_no_sa(const Request& request, std::uint16_t status) noexcept {
+  constexpr std::uint16_t kUnsupportedAttribute = 0x000c;
+  const bool settable = request.attribute == McMemberRecord::kId ||
+                        request.attribute == InformInfo::kId ||
+                        request.attribute == ServiceRecord::kId;
+  return status == kUnsupportedAttribute && !request.to &&
+         (request.method == Method::kGet || (request.method == Method::kSet && settable));
+}
+
 }  // namespace
 
 std::uint32_t Tids::take(RequestId owner) {
@@ -253,22 +264,26 @@ Transaction::Outcome Transaction::on_answer(const Mad& headers, const Attempt& a
                                             Bytes payload) {
   const std::uint16_t status = headers.status();
   if (status == 0) return to_response(headers, attempt.to, std::move(payload));
-  if ((status & (kStatusBusy | kStatusRedirect)) == 0) {
+  const bool no_sa = means_no_sa(request_, status);
+  if (!no_sa && (status & (kStatusBusy | kStatusRedirect)) == 0) {
     context_.count(Count::kRefused);
     return failure(Kind::kRefused, explain_status(request_.mgmt_class, status), status);
   }
   const bool latest = attempt.tid == attempts_.back().tid;
   if (latest) end_transfer();
   forget(attempt.tid);
-  if ((status & kStatusBusy) == 0) {
+  if (!no_sa && (status & kStatusBusy) == 0) {
     // An older attempt's redirection has been overtaken, and the latest will get its own.
     return latest ? on_redirect(payload, attempt.to) : std::nullopt;
   }
   // Asking again at once would only keep it busy, so the back-off runs its course.
-  context_.count(Count::kBusy);
-  trouble_ = failure(Kind::kBusy, "it is busy; try again later", status);
+  if (!no_sa) context_.count(Count::kBusy);
+  trouble_ = no_sa
+                 ? failure(Kind::kTimeout,
+                           "the subnet manager there has stopped, or lacks this attribute", status)
+                 : failure(Kind::kBusy, "it is busy; try again later", status);
   if (latest && resend_at_ == kNever) resend_at_ = context_.now + options_.timeout;
-  return latest && sends_ > options_.retries ? Outcome{*trouble_} : Outcome{};
+  return latest && sends_ > options_.retries ? Outcome{silence()} : Outcome{};
 }
 
 Transaction::Outcome Transaction::on_redirect(ByteView payload, const Address& from) {
