@@ -14,7 +14,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kStartLimit = 120s, kProbeInterval = 5ms, kSurveyTimeout = 2s;
+constexpr Duration kStartLimit = 120s, kProbeInterval = 5ms, kSurveyTimeout = 2s,
+                   kSweepReminder = 1s;
 constexpr unsigned kSmInfoAttribute = 0x20, kSaClassPortInfo = 0x01, kMemberRecord = 0x38;
 constexpr Field kSmState{(64 + 20) * 8 + 4, 4}, kSaKey{36 * 8, 64}, kSaRecordWords{44 * 8, 16};
 constexpr Field kMemberQKey{256, 32}, kMemberMlid{288, 16}, kMemberMtu{306, 6},
@@ -115,8 +116,10 @@ void Managers::start(Host& host, const Launch& launch, Done done) {
 // OpenSM gets a copy, because it takes no byte-order mark or carriage return.
 void Managers::write_partitions() {
   const std::string& source = subnet_.options().partitions;
-  write_text(subnet_.folder() + "/partitions.conf",
+  write_text(subnet_.folder() + "/partitions.new",
              source.empty() ? "Default=0x7fff,ipoib:ALL=full;\n" : read_text(source) + "\n");
+  std::filesystem::rename(subnet_.folder() + "/partitions.new",
+                          subnet_.folder() + "/partitions.conf");
 }
 
 void Managers::write_configuration(const Manager& manager) {
@@ -230,6 +233,13 @@ void Managers::ask_state(const std::shared_ptr<Manager>& manager, Duration timeo
   });
 }
 
+bool Managers::is_due_to_take_over(const Manager& manager) const {
+  return running_.size() > 1 && std::ranges::all_of(running_, [&](const auto& other) {
+           return other.second.get() == &manager ||
+                  other.second->launch.priority < manager.launch.priority;
+         });
+}
+
 // The SA is silent until the first sweep has ended, and by then its groups exist.
 void Managers::await_ready(const std::shared_ptr<Manager>& manager) {
   const auto again = [this, manager] {
@@ -242,7 +252,7 @@ void Managers::await_ready(const std::shared_ptr<Manager>& manager) {
   const Duration timeout = 10ms + 2 * manager->port.mad_delay;
   ask_state(manager, timeout, [=, this] {
     if (manager->waiting.empty()) return;
-    if (manager->state == kSmStandby) return finish(*manager, "");
+    if (manager->state == kSmStandby && !is_due_to_take_over(*manager)) return finish(*manager, "");
     if (manager->state != kSmMaster) return again();
     ask(manager->port, mad::make(mad::kSubnetAdmin, 2, mad::kGet, kSaClassPortInfo, 1), timeout,
         [=, this](ByteView reply) {
@@ -271,21 +281,31 @@ void Managers::reload(Done done) {
   if (!manager) fail("no OpenSM runs; `ibpmd-sim sm start` starts one");
   if (!manager->waiting.empty()) fail("OpenSM is still starting or reloading; try again");
   write_partitions();
-  manager->log_mark = manager->news("/opensm.log", 0).size();
   manager->waiting.push_back(std::move(done));
   manager->give_up = Clock::now() + kStartLimit;
-  sweep();
-  await_sweep(manager);
+  sweep_and_wait(manager, 2);  // The first to end may have begun before the file was written.
 }
 
-void Managers::await_sweep(const std::shared_ptr<Manager>& manager) {
+void Managers::sweep_and_wait(const std::shared_ptr<Manager>& manager, unsigned sweeps) {
+  if (sweeps == 0) return finish(*manager, "");
+  manager->log_mark = manager->news("/opensm.log", 0).size();
+  sweep();
+  await_sweep(manager, sweeps, Clock::now() + kSweepReminder);
+}
+
+void Managers::await_sweep(const std::shared_ptr<Manager>& manager, unsigned sweeps,
+                           Instant remind) {
   const std::string log = manager->news("/opensm.log", manager->log_mark);
-  if (log.find("SUBNET UP", log.find("Reading Cached Option File")) != std::string::npos)
-    return finish(*manager, "");
+  if (log.find("SUBNET UP") != std::string::npos || log.find("Errors during") != std::string::npos)
+    return sweep_and_wait(manager, sweeps - 1);
   if (Clock::now() > manager->give_up)
     return finish(*manager,
                   "OpenSM did not finish its sweep; see " + manager->folder + "/opensm.log");
-  manager->probe.start(kProbeInterval, [this, manager] { await_sweep(manager); });
+  if (Clock::now() > remind) {  // A signal that comes just before it sleeps does not wake it.
+    sweep();
+    remind = Clock::now() + kSweepReminder;
+  }
+  manager->probe.start(kProbeInterval, [=, this] { await_sweep(manager, sweeps, remind); });
 }
 
 void Managers::restart_all(const Done& done) {

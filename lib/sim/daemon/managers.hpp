@@ -65,7 +65,9 @@ class Managers {
   void ask(HostPort& port, Bytes mad, Duration timeout, Answer answer);
   void ask_state(const std::shared_ptr<Manager>& manager, Duration timeout, Loop::Action then);
   void await_ready(const std::shared_ptr<Manager>& manager);
-  void await_sweep(const std::shared_ptr<Manager>& manager);
+  [[nodiscard]] bool is_due_to_take_over(const Manager& manager) const;
+  void sweep_and_wait(const std::shared_ptr<Manager>& manager, unsigned sweeps);
+  void await_sweep(const std::shared_ptr<Manager>& manager, unsigned sweeps, Instant remind);
   void finish(Manager& manager, std::string error);
 
   Subnet& subnet_;
