@@ -43,6 +43,27 @@ std::uint64_t rearm_word(std::uint16_t port_id) {
   return load<std::uint64_t>(&model.data_off);
 }
 
+// Whether a datagram needs no screening: it fits in one mbuf, and is data.
+[[gnu::always_inline]] inline bool is_ordinary(const std::uint8_t* datagram, std::uint32_t length,
+                                               std::uint32_t first_room) {
+  return length <= first_room &&
+         (ipoib::holds_be16(datagram, RTE_ETHER_TYPE_IPV4) ||
+          (ipoib::holds_be16(datagram, RTE_ETHER_TYPE_IPV6) && !ipoib::is_control(datagram)));
+}
+
+// The datagrams of a batch that go on to the queues, laid out as RSS takes them.
+struct Screened {
+  void set(unsigned index, rte_mbuf* mbuf, const std::uint8_t* datagram, std::uint32_t length) {
+    mbufs[index] = mbuf;
+    datagrams[index] = datagram;
+    lengths[index] = length;
+  }
+
+  std::array<rte_mbuf*, kMaxBatch> mbufs;
+  std::array<const std::uint8_t*, kMaxBatch> datagrams;
+  std::array<std::uint32_t, kMaxBatch> lengths;
+};
+
 template <class Ring>
 class RingPoller final : public Poller {
   using Batch = typename Ring::Batch;
@@ -222,27 +243,18 @@ class RingPoller final : public Poller {
 
   [[gnu::noinline]] bool translate_unusual(Batch batch, unsigned index, ReceiveQueue& queue,
                                            rte_mbuf* mbuf) noexcept {
-    const Completion completion = batch.completion(index);
-    if (!screen(datagram_in(mbuf), completion)) {
+    if (!screen(batch, index, mbuf)) {
       rte_mbuf_raw_free(mbuf);
       return false;
     }
-    stash_arrival(mbuf, completion);
+    stash_arrival(mbuf, batch.completion(index));
     return translate_in_full(*queue.translator, mbuf, queue.counters);
   }
 
   // Gives the service its copy of ARP and ND. False for a datagram that goes no further.
-  [[gnu::always_inline]] bool screen(const std::uint8_t* datagram,
-                                     const Completion& completion) noexcept {
-    if (completion.length <= first_room_ && ipoib::holds_be16(datagram, RTE_ETHER_TYPE_IPV4))
-        [[likely]] {
-      return true;
-    }
-    return screen_unusual(datagram, completion);
-  }
-
-  [[gnu::noinline]] bool screen_unusual(const std::uint8_t* datagram,
-                                        Completion completion) noexcept {
+  [[gnu::noinline]] bool screen(Batch batch, unsigned index, const rte_mbuf* mbuf) noexcept {
+    const Completion completion = batch.completion(index);
+    const std::uint8_t* const datagram = datagram_in(mbuf);
     const std::uint32_t length = completion.length - kGrhSize;
     if (completion.length > first_room_ + (mbufs_per_entry_ - 1) * later_room_of(pool_)) {
       counters_[Stat::kRxTooLong].add();
@@ -271,33 +283,40 @@ class RingPoller final : public Poller {
       distribute_one_by_one(batch, cache);
       return batch.size;
     }
-    Bins bins;
+    Screened screened;
     const std::uint64_t rearm = rearm_;
+    const std::uint32_t first_room = first_room_;
+    unsigned count = 0;
     for (unsigned index = 0; index < batch.size; ++index) {
       rte_mbuf* const mbuf = mbufs[index];
       const Completion completion = batch.completion(index);
+      const std::uint8_t* const datagram = datagram_in(mbuf);
       stamp(mbuf, rearm, completion.length - kCompletionExcess);
-      if (screen(datagram_in(mbuf), completion)) [[likely]] {
-        sort_into(bins, mbuf, completion);
+      stash_arrival(mbuf, completion);
+      if (is_ordinary(datagram, completion.length, first_room) || screen(batch, index, mbuf))
+          [[likely]] {
+        screened.set(count++, mbuf, datagram, completion.length - kGrhSize);
       } else {
         rte_mbuf_raw_free(mbuf);
       }
     }
     finish(batch);
-    deliver(bins);
+    deliver(screened, count);
     return batch.size;
   }
 
   // For scattered receive, a pool in several regions, and a pool that is running out.
   [[gnu::noinline]] void distribute_one_by_one(Batch batch, rte_mempool_cache* cache) noexcept {
-    Bins bins;
+    Screened screened;
+    unsigned count = 0;
     for (unsigned index = 0; index < batch.size; ++index) {
       rte_mbuf** const slots = &slots_[(next_ + index) * mbufs_per_entry_];
       const Completion completion = batch.completion(index);
       // Whatever is not taken stays in its slot, and is posted again.
-      if (screen(datagram_in(slots[0]), completion)) {
+      if (screen(batch, index, slots[0])) {
         if (rte_mbuf* chain = take_chain(slots, completion.length, cache)) {
-          sort_into(bins, chain, completion);
+          stash_arrival(chain, completion);
+          screened.set(count++, chain, datagram_in(chain), chain->data_len - ipoib::kFrameLead);
         } else {
           counters_[Stat::kRxNoMbuf].add();
         }
@@ -305,7 +324,7 @@ class RingPoller final : public Poller {
       point_at_slot(batch, index, next_);
     }
     finish(batch);
-    deliver(bins);
+    deliver(screened, count);
   }
 
   [[nodiscard]] rte_mbuf* take_chain(rte_mbuf** slots, std::uint32_t length,
@@ -340,38 +359,42 @@ class RingPoller final : public Poller {
     }
   }
 
-  // A batch, sorted by queue, so that each ring is written once.
-  struct Bins {
-    std::array<std::uint8_t, kMaxQueues> sizes{};
-    std::array<std::array<rte_mbuf*, kMaxBatch>, kMaxQueues> mbufs;
-  };
-
-  [[gnu::always_inline]] void sort_into(Bins& bins, rte_mbuf* mbuf,
-                                        const Completion& completion) noexcept {
-    stash_arrival(mbuf, completion);
-    const Rss::Hash hash = rss_.hash(datagram_in(mbuf), mbuf->data_len - ipoib::kFrameLead);
-    mbuf->hash.rss = hash.value;
-    if (hash.valid) mbuf->ol_flags = RTE_MBUF_F_RX_RSS_HASH;
-    const std::uint16_t queue = rss_.queue_of(hash);
-    bins.mbufs[queue][bins.sizes[queue]++] = mbuf;
+  // Sorts a batch by queue, so that each ring is written once.
+  void deliver(Screened& screened, unsigned count) noexcept {
+    if (!rss_.enabled()) return enqueue(0, screened.mbufs.data(), count);
+    std::array<Rss::Hash, kMaxBatch> hashes;
+    rss_.hash_burst(screened.datagrams.data(), screened.lengths.data(), count, hashes.data());
+    std::array<std::array<rte_mbuf*, kMaxBatch>, kMaxQueues> bins;
+    std::array<rte_mbuf**, kMaxQueues> ends;
+    for (std::size_t queue = 0; queue < queues_.size(); ++queue) ends[queue] = bins[queue].data();
+    for (unsigned index = 0; index < count; ++index) {
+      rte_mbuf* const mbuf = screened.mbufs[index];
+      const Rss::Hash hash = hashes[index];
+      mbuf->hash.rss = hash.value;
+      if (hash.valid) [[likely]] {
+        mbuf->ol_flags = RTE_MBUF_F_RX_RSS_HASH;
+      }
+      *ends[rss_.queue_of(hash)]++ = mbuf;
+    }
+    for (std::size_t queue = 0; queue < queues_.size(); ++queue) {
+      enqueue(queue, bins[queue].data(), ends[queue] - bins[queue].data());
+    }
   }
 
   // A full ring loses its own packets, and holds up no other.
-  void deliver(Bins& bins) noexcept {
-    for (std::size_t index = 0; index < std::max<std::size_t>(queues_.size(), 1); ++index) {
-      const unsigned size = bins.sizes[index];
-      if (size == 0) continue;
-      rte_mbuf** const mbufs = bins.mbufs[index].data();
-      const bool started =
-          !queues_.empty() && queues_[index]->started.load(std::memory_order_relaxed);
-      const unsigned queued =
-          started ? rte_ring_sp_enqueue_burst(queues_[index]->ring.get(),
-                                              reinterpret_cast<void**>(mbufs), size, nullptr)
-                  : 0;
-      if (queued == size) continue;
-      counters_[started ? Stat::kRxRingFull : Stat::kRxQueueStopped].add(size - queued);
-      rte_pktmbuf_free_bulk(mbufs + queued, size - queued);
+  void enqueue(std::size_t index, rte_mbuf** mbufs, unsigned count) noexcept {
+    if (count == 0) return;
+    const ReceiveQueue& queue = *queues_[index];
+    const bool started = queue.started.load(std::memory_order_relaxed);
+    const unsigned queued =
+        started ? rte_ring_sp_enqueue_burst(queue.ring.get(), reinterpret_cast<void**>(mbufs),
+                                            count, nullptr)
+                : 0;
+    if (queued == count) [[likely]] {
+      return;
     }
+    counters_[started ? Stat::kRxRingFull : Stat::kRxQueueStopped].add(count - queued);
+    rte_pktmbuf_free_bulk(mbufs + queued, count - queued);
   }
 
   TryLock lock_;
