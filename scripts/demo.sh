@@ -81,7 +81,7 @@ show ibpmd-sim status
 printf '\n# h1 sends 32 packets, and for two seconds each side sends back what it receives.\n'
 type_at h2 start
 type_at h1 'start tx_first'
-wait_for h1 'net_ib0: .*10\.0\.0\.2.*'
+wait_for h1 'net_ib0: neighbour 10\.0\.0\.2.*'
 sleep 2
 stop_forwarding h1
 stop_forwarding h2

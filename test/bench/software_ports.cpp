@@ -1,6 +1,8 @@
 // DPDK's own software ports, under the same application loop as net_ib.
 #include <fmt/core.h>
+#include <rte_alarm.h>
 
+#include <atomic>
 #include <cstdlib>
 #include <stdexcept>
 
@@ -37,6 +39,21 @@ class Memif final : public Subject {
     port_.wait_link();
     peer_.wait_link();
     peer_.poll();  // A client offers its receive buffers only when it polls.
+  }
+
+  // The interrupt thread disconnects one end when the other closes. Closing that end meanwhile
+  // would free its memory twice, so wait for an alarm, which the same thread runs afterwards.
+  ~Memif() override {
+    peer_.close();
+    (void)test::eventually([this] {
+      rte_eth_link link{};
+      return rte_eth_link_get_nowait(port_.id(), &link) != 0 || !link.link_status;
+    });
+    static std::atomic<bool> rung;
+    rung = false;
+    rte_eal_alarm_set(
+        1, [](void*) { rung = true; }, nullptr);
+    (void)test::eventually([] { return rung.load(); });
   }
 
   void load() override {

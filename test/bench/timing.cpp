@@ -21,6 +21,7 @@ namespace {
 
 // A round this many times the median lost its CPU. All rounds do the same work.
 constexpr std::uint64_t kPreempted = 5;
+constexpr unsigned kMostTries = 20;
 
 // Everything before it has finished, and nothing after it has begun.
 std::uint64_t cycles_now() {
@@ -62,6 +63,12 @@ void RoundTimer::evict_caches() {
 }
 
 void RoundTimer::run_round() {
+  for (unsigned tries = 1; !try_round(); ++tries) {
+    if (tries == kMostTries) throw std::runtime_error{"no round runs undisturbed"};
+  }
+}
+
+bool RoundTimer::try_round() {
   subject_.load();
   if (cache_ == Cache::cold) evict_caches();
   const std::uint64_t start = cycles_now();
@@ -70,15 +77,16 @@ void RoundTimer::run_round() {
   CALLGRIND_TOGGLE_COLLECT;
   const std::uint64_t end = cycles_now();
   ++rounds_;
-  if (subject_.check()) cycles_.push_back(end - start);
+  const bool undisturbed = subject_.check();
+  if (undisturbed) cycles_.push_back(end - start);
   CALLGRIND_DUMP_STATS;
+  return undisturbed;
 }
 
 Cost RoundTimer::result() const {
   std::vector<std::uint64_t> kept = cycles_;
   std::ranges::sort(kept);
-  if (kept.empty()) throw std::runtime_error{"no round ran undisturbed"};
-  kept.erase(std::ranges::upper_bound(kept, kPreempted * kept[kept.size() / 2]), kept.end());
+  kept.erase(std::ranges::upper_bound(kept, kPreempted * kept.at(kept.size() / 2)), kept.end());
   double cycles = 0;
   for (const std::uint64_t round : kept) cycles += round;
   return {cycles * 1e9 / rte_get_tsc_hz() / (kept.size() * workload_.round),

@@ -33,6 +33,7 @@ class RoundTimer {
   AdapterWork count_adapter_work();
 
  private:
+  bool try_round();
   void evict_caches();
 
   Subject& subject_;

@@ -124,6 +124,7 @@ int run_in_eal(const Setup& setup, const std::function<int()>& body) {
                  "--lcores=" + floating_lcores(setup.lcores),
                  "-dlibrte_net_ib.so",
                  "--log-level=lib.eal:warning",
+                 "--log-level=lib.telemetry:error",
                  fmt::format("--log-level=pmd.net.ib:{}", level != nullptr ? level : "notice")};
   words.insert(words.end(), setup.memory.begin(), setup.memory.end());
   words.insert(words.end(), setup.eal.begin(), setup.eal.end());
