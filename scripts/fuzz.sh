@@ -56,7 +56,9 @@ fuzz() {
   local program=$1 used_ms=0 runs=0 user system round TIMEFORMAT='%3U %3S'
   mkdir -p "$program.corpus"
   while ((used_ms < seconds * 1000)); do
+    ((runs == 0)) || echo "$(basename "$program"): so far $runs executions, $((used_ms / 1000)) s of CPU"
     round=$(((seconds * 1000 - used_ms + 999) / 1000))
+    ((round > 30)) || round=$((seconds < 30 ? seconds : 30)) # Reading the corpus takes a while.
     if ! { time "$program" "$program.corpus" -max_total_time="$round" -max_len=1024 -len_control=5 \
       -timeout=120 -artifact_prefix="$program." -print_final_stats=1 &>"$program.log"; } 2>"$program.time"; then
       tail -n 60 "$program.log"

@@ -16,6 +16,7 @@ namespace {
 using ibpmd::test::sim;
 
 constexpr const char* kSlowHost = "h2";
+constexpr double kSeconds = 0.25;  // Several sweeps to a sample: one alone is mostly noise.
 
 struct Fabric {
   Client client;
@@ -112,13 +113,13 @@ int run(int argc, char** argv, const std::string& subnet) {
            benchmark::RegisterBenchmark("mad_sweep/ibpmd", ibpmd_sweep, &fabric),
            benchmark::RegisterBenchmark("mad_sweep/libibmad", libibmad_sweep, &fabric),
        }) {
-    each->Arg(100)->Arg(0)->UseRealTime()->Unit(benchmark::kMillisecond);
+    each->Arg(100)->Arg(0)->MinTime(kSeconds)->UseRealTime()->Unit(benchmark::kMillisecond);
   }
   for (auto* each : {
            benchmark::RegisterBenchmark("mad_healthy/alone", healthy_sweep, &fabric, false),
            benchmark::RegisterBenchmark("mad_healthy/with_slow_node", healthy_sweep, &fabric, true),
        }) {
-    each->Arg(100)->UseRealTime()->Unit(benchmark::kMillisecond);
+    each->Arg(100)->MinTime(kSeconds)->UseRealTime()->Unit(benchmark::kMillisecond);
   }
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;

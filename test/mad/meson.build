@@ -9,7 +9,8 @@ test('mad', executable('mad_test',
 
 test('mad_on_a_subnet', executable('mad_subnet_test', 'subnet_test.cpp',
     dependencies: [mad_shared_dep, driver_test_support_dep], override_options: test_options),
-  env: test_env, depends: test_needs, suite: 'mad', is_parallel: false, timeout: 300)
+  protocol: 'gtest', env: test_env, depends: test_needs, suite: 'threaded', is_parallel: false,
+  timeout: 300)
 
 # For test/e2e/test_mad_*.py.
 test_needs += executable('mad-probe', 'probe.cpp',

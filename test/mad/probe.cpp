@@ -44,7 +44,8 @@ void print(const std::vector<Record>& table) {
 
 template <class T>
 int show(Client& client, Query<T> query) {
-  const Reply<T> reply = client.call(std::move(query), {.retries = 10});
+  const Reply<T> reply =
+      client.call(std::move(query), {.retries = 10, .deadline = std::chrono::seconds{110}});
   if (!reply) throw std::runtime_error{reply.error().message};
   print(*reply);
   return 0;
