@@ -1,5 +1,6 @@
 """Bad input gets one clear message with the cause and the fix, a failed probe, and no leak."""
 
+import functools
 import operator
 import os
 import re
@@ -62,25 +63,21 @@ def holdings(lab, host, testpmd):
 def testpmd_on(module_lab):
     """One testpmd without ports for each host, which the tests try to attach to."""
     module_lab.up(*HOSTS)
-    started = {}
-
-    def on(host):
-        if host not in started:
-            started[host] = module_lab.testpmd(host)
-            # libibverbs and the driver set some things up once for each process.
-            started[host].cmd(f"port attach {net_ib('dev=none')}")
-        return started[host]
-
-    return on
+    return functools.cache(module_lab.testpmd)
 
 
 @pytest.mark.parametrize("case", REFUSALS)
 def test_a_probe_is_refused_with_the_reason_and_leaks_nothing(module_lab, testpmd_on, case):
     host, devargs, patterns = REFUSALS[case]
     testpmd = testpmd_on(host)
+    attach = f"port attach {net_ib(devargs)}"
+    # Telemetry, libibverbs and the simulator each set something up on first use.
+    assert not testpmd.telemetry("/ethdev/list")
+    testpmd.cmd(attach)
     before = holdings(module_lab, host, testpmd)
 
-    output = testpmd.cmd(f"port attach {net_ib(devargs)}")
+    output = testpmd.cmd(attach)
+    testpmd.cmd(attach, attach)
 
     assert_says_once(output, patterns)
     assert "Failed to attach port" in output
