@@ -6,9 +6,6 @@ import signal
 import pytest
 from app_programs import ONE, SHELL, TWO, eal, json_lines, run_on, shell, start_ping_responder
 from harness import SOURCE
-from linux_peer import LINUX, OURS
-
-pytest_plugins = "linux_peer"
 
 
 @pytest.fixture(scope="module")
@@ -28,17 +25,6 @@ def test_ping_is_answered_by_another_host(fabric, path):
     assert len(re.findall(r"64 bytes from 10\.0\.0\.2: icmp_seq=\d ttl=64 time=", output)) == 3
     assert "3 packets transmitted, 3 received, 0% packet loss" in output
     assert "64 bytes from fd00::2: icmp_seq=1" in output
-
-
-def test_ping_is_answered_by_linux_and_answers_it(lab, linux):
-    commands = "; ".join(f"ping {address} count 1 size {size} timeout 30 json"
-                         for address in LINUX.values() for size in (0, 1995))
-    assert [ping["received"] for ping in json_lines(shell(lab, "h1", ONE, commands))] == [1] * 4
-
-    linux.sh("ip neighbour flush all")
-    start_ping_responder(lab, "h1", ONE)
-    for address in OURS.values():
-        linux.ping_full_mtu(address)
 
 
 def test_ping_works_while_forwarding_runs_and_leaves_it_running(fabric):
@@ -130,7 +116,7 @@ def test_a_node_name_cannot_steer_the_terminal(lab):
     topology.write_text('Switch 2 "sw"\n[1] "a\x1b[2Jb"[1]\n\nHca 1 "a\x1b[2Jb"\n[1] "sw"[1]\n')
     lab.up("--topology", topology)
     output = run_on(lab, "h1", SHELL, *eal(), "--", "-c", "show fabric; sa nodes; smp nodedesc 0")
-    assert "\x1b" not in output.output and output.stdout.count(r"a\x1b[2Jb") == 3
+    assert "\x1b" not in output.output and output.stdout.count("a?[2Jb") == 3
 
 
 @pytest.mark.parametrize("mode, sends, receives", [

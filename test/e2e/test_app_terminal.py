@@ -110,5 +110,5 @@ def test_show_ib_tells_of_a_recovery_and_its_cause(lab):
     subnet.fault("h1", "fatal")
     recovered = re.compile(r"state: +running\s+link: +up.*resets: +1", re.DOTALL).search
     wait_until(lambda: recovered(enter(terminal, "show ib")), "the recovery")
-    assert "fatal" in enter(terminal, "show ib").lower().split("reset_causes:")[1]
+    assert "catastrophic" in enter(terminal, "show ib").lower().split("reset_causes:")[1]
     assert "this port" in enter(terminal, "show fabric")
