@@ -7,7 +7,9 @@ import time
 import pytest
 
 from harness import frames, stays_true, wait_until
+from harness.build import FRAME_PORT
 from harness.dpdk import eal_arguments, net_ib
+from harness.frame_port import FramePort
 
 GROUP = "239.1.2.3"
 GROUP_MAC = "01:00:5e:01:02:03"
@@ -152,6 +154,20 @@ def test_new_neighbours_and_broadcast_work_again_unasked(lab, upset, record_prop
     seconds = round(time.monotonic() - ready, 3)
     record_property("seconds_after_the_sm_was_ready", seconds)
     print(f"{upset.__name__}: working {seconds} s after the SM was ready")
+
+
+def test_the_sm_is_followed_from_a_service_lcore_as_from_the_control_thread(lab):
+    subnet = lab.up()
+    threaded = start(lab, 2)
+    serviced = lab.dpdk("h1", FRAME_PORT, "ip=10.0.0.1/24", options=[0, 1500], kind=FramePort,
+                        lcores=2, eal=["-s", "0x2"])
+    serviced.ip = "10.0.0.1"
+    wait_until(lambda: serviced.telemetry("/net_ib/info,0")["mad"] == "service", "the service")
+    assert threaded.telemetry("/net_ib/info,0")["mad"] == "thread"
+    subnet.sm("restart")
+    wait_until(lambda: members(subnet, BROADCAST_MGID) == {"h1", "h2"}, "both to join again")
+    reaches(serviced, threaded)
+    reaches(threaded, serviced)
 
 
 def test_hosts_that_start_under_a_slow_and_lossy_sa_all_come_up(lab):
