@@ -68,7 +68,8 @@ std::function<bool()> sink(std::atomic<uint32_t>& qpn, std::atomic<uint32_t>& mi
     for (uint32_t next = 0;; usleep(50)) {
       for (const ibv_wc& arrival : UdPort::poll(port.receive_cq)) {
         uint32_t number = 0;
-        UdPort::payload(arrival).copy(reinterpret_cast<char*>(&number), sizeof number);
+        UdPort::payload(arrival).copy(reinterpret_cast<char*>(&number), sizeof number,
+                                      kNumberOffset);
         misordered += number < std::exchange(next, number + 1);
         port.post_receives(1);
       }

@@ -129,7 +129,7 @@ void UdPort::stream(unsigned count, uint32_t size) {
   for (unsigned sent = 0, batches = 0; sent < count || batches > 0;) {
     for (; sent < count && batches < 4; ++sent) {
       const bool ends_batch = (sent + 1) % batch == 0 || sent + 1 == count;
-      std::memcpy(numbered.data(), &sent, sizeof sent);
+      std::memcpy(numbered.data() + kNumberOffset, &sent, sizeof sent);
       send(numbered, ends_batch ? IBV_SEND_SIGNALED : 0);
       batches += ends_batch;
     }

@@ -11,6 +11,9 @@ namespace ibpmd::sim::test {
 
 inline constexpr uint32_t kQKey = 0x0b1b, kGrh = 40, kSlot = 4096 + kGrh;
 
+// Where stream() puts its number. tshark takes what comes before it for an EtherType.
+inline constexpr size_t kNumberOffset = 4;
+
 struct UdOptions {
   unsigned device = 0;
   uint8_t port = 1;

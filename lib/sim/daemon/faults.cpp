@@ -174,6 +174,11 @@ void Faults::remove(Device& device, bool with_event, bool keep_link) {
   device.reset.cancel();
   if (device.health == Health::kRemoved) return;
   stop_firmware(device, keep_link);
+  // OpenSM would only spin on its dead descriptor.
+  if (std::ranges::any_of(device.ports, [](const HostPort& port) {
+        return get(port.port.info, port_info::kCapabilities) & port_info::kIsSm;
+      }))
+    managers_.stop(device.host);
   device.health = Health::kRemoved;
   device.qps.clear();
   device.attachments.clear();

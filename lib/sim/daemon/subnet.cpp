@@ -236,7 +236,7 @@ void Subnet::deliver_mad(Port& arrival, Packet packet) {
   mad::Status status = mad::kUnsupportedAttribute;  // Linux's answer when no agent takes it.
   if (for_counters) {
     processes_.collect();
-    status = serve_performance_request(port.node, mad);
+    status = serve_performance_request(port, mad);
   } else {
     if (host.tenant && !packet.is_smp()) host.tenant->receive(packet);
     if (host.mads.receive(packet, *pkey_index) || !mad::is_get_or_set(mad)) return;

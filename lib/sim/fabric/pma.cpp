@@ -35,8 +35,9 @@ constexpr Slot kExtendedSlots[] = {
     {kMulticastXmit, {448, 64}, 6}, {kMulticastRcv, {512, 64}, 7},
 };
 
-mad::Status serve_counters(Node& node, std::span<const Slot> slots, bool is_set, ByteSpan data) {
-  Port* port = node.port(get(data, kPortSelect));
+mad::Status serve_counters(Port& arrival, std::span<const Slot> slots, bool is_set, ByteSpan data) {
+  const auto number = get(data, kPortSelect);  // Tools ask an adapter for port 0 by default.
+  Port* port = number == 0 ? &arrival : arrival.node.port(number);
   if (!port) return mad::kInvalidField;
   const auto to_clear = is_set ? get(data, kCounterSelect) : 0;
   std::ranges::fill(data.subspan(4), 0);
@@ -50,7 +51,7 @@ mad::Status serve_counters(Node& node, std::span<const Slot> slots, bool is_set,
 
 }  // namespace
 
-mad::Status serve_performance_request(Node& node, ByteSpan mad) {
+mad::Status serve_performance_request(Port& arrival, ByteSpan mad) {
   const ByteSpan data = mad.subspan(64);
   const bool is_set = get(mad, mad::kMethod) == mad::kSet;
   switch (get(mad, mad::kAttribute)) {
@@ -60,9 +61,9 @@ mad::Status serve_performance_request(Node& node, ByteSpan mad) {
       put(data, kPerformanceCapabilities, kHasExtendedCounters);
       return mad::kOk;
     case kPortCounters:
-      return serve_counters(node, kBasicSlots, is_set, data);
+      return serve_counters(arrival, kBasicSlots, is_set, data);
     case kPortCountersExtended:
-      return serve_counters(node, kExtendedSlots, is_set, data);
+      return serve_counters(arrival, kExtendedSlots, is_set, data);
     default:
       return mad::kUnsupportedAttribute;
   }

@@ -7,6 +7,6 @@
 namespace ibpmd::sim {
 
 // Carries out a Get or Set and leaves the answer's data in `mad`.
-mad::Status serve_performance_request(Node& node, ByteSpan mad);
+mad::Status serve_performance_request(Port& arrival, ByteSpan mad);
 
 }  // namespace ibpmd::sim

@@ -10,8 +10,9 @@ constexpr Field kVl{0, 4}, kSl{8, 4}, kNextHeader{14, 2}, kDlid{16, 16}, kWords{
     kSlid{48, 16};
 constexpr Field kTrafficClass{4, 8}, kFlowLabel{12, 20}, kHopLimit{56, 8};
 // The base transport header, and the datagram header after it.
-constexpr Field kOpcode{0, 8}, kSolicited{8, 1}, kPadding{10, 2}, kPKey{16, 16}, kReserved{32, 8},
-    kDestinationQp{40, 24}, kPsn{72, 24}, kQKey{96, 32}, kSourceQp{136, 24}, kImmediate{160, 32};
+constexpr Field kOpcode{0, 8}, kSolicited{8, 1}, kMigrated{9, 1}, kPadding{10, 2}, kPKey{16, 16},
+    kReserved{32, 8}, kDestinationQp{40, 24}, kPsn{72, 24}, kQKey{96, 32}, kSourceQp{136, 24},
+    kImmediate{160, 32};
 constexpr unsigned kLocal = 2, kGlobal = 3, kManagementVl = 15;
 constexpr unsigned kUdSend = 0x64, kUdSendWithImmediate = 0x65;
 
@@ -59,6 +60,7 @@ Bytes encode(const Header& header, ByteView payload) {
   const ByteSpan transport = ByteSpan(bytes).subspan(kLrhSize + (header.has_grh ? kGrhSize : 0));
   put(transport, kOpcode, header.has_immediate ? kUdSendWithImmediate : kUdSend);
   put(transport, kSolicited, header.solicited);
+  put(transport, kMigrated, header.source_qp > mad::kGsiQp);  // As real adapters do.
   put(transport, kPadding, -payload.size() % 4);
   put(transport, kPKey, header.pkey);
   put(transport, kDestinationQp, header.destination_qp);
