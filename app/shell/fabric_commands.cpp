@@ -52,14 +52,29 @@ class Fabric {
   mad::Client client_;
 };
 
-// A decimal is a number in JSON. GUIDs and masks stay text, which every reader keeps whole.
+// GUIDs and masks stay text, which every reader of JSON keeps whole. Common codes are spelt out.
+Json value_of(const mad::Field& field, bool of_manager) {
+  if (!field.number || field.text != std::to_string(*field.number)) return field.text;
+  const std::uint64_t code = *field.number;
+  const auto name_from = [code](const Words& names) {
+    return code < names.size() ? names[code] : "unknown";
+  };
+  if (field.name == "node_type") return name_from({"unknown", "adapter", "switch", "router"});
+  if (field.name == "state") {
+    return of_manager ? name_from({"inactive", "discovering", "standby", "master"})
+                      : name_from({"unknown", "down", "init", "armed", "active"});
+  }
+  if (field.name == "mtu" || field.name == "neighbor_mtu" || field.name == "mtu_cap") {
+    return bytes_in(Mtu(code));
+  }
+  return code <= INT64_MAX ? Json{code} : Json{field.text};
+}
+
 template <class Attribute>
 Json fields_of(const Attribute& attribute) {
   auto object = Json::object();
   for (const mad::Field& field : mad::describe(attribute)) {
-    const bool decimal =
-        field.number && *field.number <= INT64_MAX && field.text == std::to_string(*field.number);
-    object.set(std::string{field.name}, decimal ? Json{*field.number} : Json{field.text});
+    object.set(std::string{field.name}, value_of(field, std::is_same_v<Attribute, mad::SmInfo>));
   }
   return object;
 }
@@ -183,14 +198,12 @@ Output show_fabric(Session& session, const Arguments& arguments) {
   std::map<Lid, Json> nodes;
   std::size_t switches = 0;
   for (const mad::NodeRecord& record : fabric.ask(mad::sa::table<mad::NodeRecord>())) {
-    const mad::NodeType type = record.info.node_type;
-    switches += type == mad::NodeType::kSwitch ? 1 : 0;
+    const Json fields = fields_of(record);
+    switches += record.info.node_type == mad::NodeType::kSwitch ? 1 : 0;
     nodes[record.lid] = Json::object({{"lid", raw(record.lid)},
-                                      {"type", type == mad::NodeType::kSwitch   ? "switch"
-                                               : type == mad::NodeType::kRouter ? "router"
-                                                                                : "adapter"},
+                                      {"type", fields["node_type"]},
                                       {"guid", to_string(record.info.port_guid)},
-                                      {"description", fields_of(record)["description"]},
+                                      {"description", fields["description"]},
                                       {"local", record.lid == fabric.client().port().lid},
                                       {"sm", record.lid == fabric.client().port().sa.lid},
                                       {"links", Json::array()}});

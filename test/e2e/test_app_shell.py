@@ -101,6 +101,7 @@ def test_sa_and_smp_agree_with_the_subnet_and_need_no_port(fabric):
     assert (path["slid"], path["dlid"], port["lid"], counters["lid"]) == (h1, h3, h3, h3)
     assert "ff12:401b:ffff::ffff:ffff" in [group["mgid"] for group in groups]
     assert by_lid["port_guid"] == by_route["port_guid"] == node["port_guid"]
+    assert (node["node_type"], port["state"], path["mtu"]) == ("adapter", "active", 4096)
     assert pkeys == [{"index": 0, "pkey": "0xffff"}]
     (switch,) = [entry for entry in fabric_map if entry["type"] == "switch"]
     assert [link["to_lid"] for link in switch["links"]] == list(lids(fabric).values())
