@@ -84,13 +84,20 @@ class FastPath {
 
   // The two halves of outbound(), for a caller with a tight loop of its own. True means: send all
   // that follows the Ethernet header. After false, ask outbound_in_full().
-  [[nodiscard]] bool outbound_at_once(const std::uint8_t* frame, std::uint32_t length,
-                                      Route& route) const noexcept {
+  [[nodiscard, gnu::always_inline]] bool outbound_at_once(const std::uint8_t* frame,
+                                                          std::uint32_t length,
+                                                          Route& route) const noexcept {
     const std::uint32_t payload = length - kEthernetHeaderSize;
+    if (payload - kShortestPlain > kLongestPayload - kShortestPlain) [[unlikely]] {
+      return false;
+    }
+    const std::uint8_t* const type = frame + kEtherTypeAt;
+    const std::uint8_t* const ip = frame + kEthernetHeaderSize;
+    if (!is_plain_ipv4(type, ip, payload, kDhcpServerPort)) [[unlikely]] {
+      if (!is_plain_ipv6(type, ip, payload)) return false;
+    }
     std::uint64_t word = 0;
     const bool found =
-        payload - kShortestPlain <= kLongestPayload - kShortestPlain &&
-        plain_family(frame + kEtherTypeAt, frame + kEthernetHeaderSize, payload, kDhcpServerPort) &&
         routes_.find_at_once(load_be<std::uint64_t>(frame) & ~std::uint64_t{0xffff}, payload, word);
     route = Route{word};
     return found;
@@ -111,15 +118,24 @@ class FastPath {
 
   // The two halves of inbound(). True means that the frame is ready, kFrameLead bytes longer, and
   // that the datagram was not is_control(). After false nothing has been written.
-  [[nodiscard]] bool inbound_at_once(std::uint8_t* datagram, std::uint32_t length, Lid slid,
-                                     bool has_grh) const noexcept {
-    if (length < kIpoibHeaderSize + kShortestPlain || is_to_group(datagram, has_grh)) return false;
-    const auto family = plain_family(datagram, datagram + kIpoibHeaderSize,
-                                     length - kIpoibHeaderSize, kDhcpClientPort);
-    if (!family) return false;
-    const std::uint64_t source = senders_[raw(*family)][raw(slid)].get();
+  [[nodiscard, gnu::always_inline]] bool inbound_at_once(std::uint8_t* datagram,
+                                                         std::uint32_t length, Lid slid,
+                                                         bool has_grh) const noexcept {
+    if (length < kIpoibHeaderSize + kShortestPlain || is_to_group(datagram, has_grh)) [[unlikely]] {
+      return false;
+    }
+    const std::uint8_t* const ip = datagram + kIpoibHeaderSize;
+    const std::uint32_t payload = length - kIpoibHeaderSize;
+    std::uint64_t source = 0;
+    if (is_plain_ipv4(datagram, ip, payload, kDhcpClientPort)) [[likely]] {
+      source = senders_[raw(Family::ipv4)][raw(slid)].get();
+    } else if (is_plain_ipv6(datagram, ip, payload)) {
+      source = senders_[raw(Family::ipv6)][raw(slid)].get();
+    }
     const std::uint64_t destination = receiver_.get();
-    if ((source & destination & kOutright) == 0) return false;
+    if ((source & destination & kOutright) == 0) [[unlikely]] {
+      return false;
+    }
     store(datagram - kFrameLead, destination);
     store(datagram - kFrameLead + kMacSize, source);
     return true;
@@ -179,23 +195,24 @@ class FastPath {
   static constexpr std::uint64_t kAnswered = std::uint64_t{1} << 48;  // Above a claim's MAC.
   using RouteTable = SlotTable<17>;
 
-  // The family of a packet that is well formed and unpadded, and cannot be DHCP, ND or have IPv4
-  // options. At least kShortestPlain bytes of it are there.
-  [[nodiscard]] static std::optional<Family> plain_family(const std::uint8_t* type,
-                                                          const std::uint8_t* ip,
-                                                          std::uint32_t length,
-                                                          std::uint16_t dhcp_port) noexcept {
-    if (holds_be16(type, raw(EtherType::ipv4))) [[likely]] {
-      if (ip[0] == kIpv4WithoutOptions && load_be<std::uint16_t>(ip + kIpv4LengthAt) == length &&
-          !holds_be16(ip + kIpv4HeaderSize + kUdpDestinationAt, dhcp_port)) [[likely]] {
-        return Family::ipv4;
-      }
-    } else if (holds_be16(type, raw(EtherType::ipv6)) && ip[0] >> 4 == 6 &&
-               load_be<std::uint16_t>(ip + kIpv6LengthAt) + kIpv6HeaderSize == length &&
-               ip[kIpv6ProtocolAt] != kIcmpv6) {
-      return Family::ipv6;
-    }
-    return std::nullopt;
+  // Whether a packet is well formed and unpadded, and cannot be DHCP, ND or have IPv4 options. At
+  // least kShortestPlain bytes of it are there.
+  [[nodiscard, gnu::always_inline]] static bool is_plain_ipv4(const std::uint8_t* type,
+                                                              const std::uint8_t* ip,
+                                                              std::uint32_t length,
+                                                              std::uint16_t dhcp_port) noexcept {
+    constexpr std::uint32_t kVersionAndLength = 0xff00ffff;
+    return holds_be16(type, raw(EtherType::ipv4)) &&
+           (load_be<std::uint32_t>(ip) & kVersionAndLength) ==
+               (kIpv4WithoutOptions << 24) + length &&
+           !holds_be16(ip + kIpv4HeaderSize + kUdpDestinationAt, dhcp_port);
+  }
+  [[nodiscard, gnu::always_inline]] static bool is_plain_ipv6(const std::uint8_t* type,
+                                                              const std::uint8_t* ip,
+                                                              std::uint32_t length) noexcept {
+    return holds_be16(type, raw(EtherType::ipv6)) && ip[0] >> 4 == 6 &&
+           load_be<std::uint16_t>(ip + kIpv6LengthAt) + kIpv6HeaderSize == length &&
+           ip[kIpv6ProtocolAt] != kIcmpv6;
   }
 
   [[nodiscard]] static bool is_to_group(const std::uint8_t* datagram, bool has_grh) noexcept {

@@ -44,8 +44,8 @@ class SlotTable {
 
   // True only if the key is in its first slot, already marked as used, and its limit is at least
   // `length`, which must be from 1 to 4095. `head` is the key, shifted left by 16.
-  [[nodiscard]] bool find_at_once(std::uint64_t head, std::uint32_t length,
-                                  std::uint64_t& value) const noexcept {
+  [[nodiscard, gnu::always_inline]] bool find_at_once(std::uint64_t head, std::uint32_t length,
+                                                      std::uint64_t& value) const noexcept {
     const Slot& slot = slots_[(head >> kKeyShift) % kSize];
     const std::uint64_t tag = slot.tag.get();
     value = slot.value.get();

@@ -33,14 +33,35 @@ std::vector<hca::Piece> layout_of(const PollerSetup& setup) {
   return layout;
 }
 
-// The eight bytes from data_off to port, as they are in a frame of one segment.
-std::uint64_t rearm_word(std::uint16_t port_id) {
+// The fields from data_off to ol_flags.
+using Rearm [[gnu::vector_size(16)]] = std::uint64_t;
+
+Rearm rearm_of_a_frame(std::uint16_t port_id) {
+  static_assert(offsetof(rte_mbuf, ol_flags) == offsetof(rte_mbuf, data_off) + 8);
   rte_mbuf model{};
   model.data_off = kFrameOffset;
   rte_mbuf_refcnt_set(&model, 1);
   model.nb_segs = 1;
   model.port = port_id;
-  return load<std::uint64_t>(&model.data_off);
+  return Rearm{load<std::uint64_t>(&model.data_off), 0};
+}
+
+[[gnu::always_inline]] inline void stamp(rte_mbuf* mbuf, Rearm rearm, std::uint32_t length) {
+  store(reinterpret_cast<std::uint8_t*>(mbuf) + offsetof(rte_mbuf, data_off), rearm);
+  mbuf->pkt_len = length;
+  mbuf->data_len = static_cast<std::uint16_t>(length);
+}
+
+// In packets. A processor drops prefetches beyond the few dozen misses that it can have under way.
+constexpr unsigned kPrefetchDistance = 6;
+
+// The mbuf, and the datagram's headers, which lie on two cache lines.
+[[gnu::always_inline]] inline void prefetch(const rte_mbuf* mbuf, std::size_t datagram_offset) {
+  const auto* const start = reinterpret_cast<const std::uint8_t*>(mbuf);
+  rte_prefetch0(start + datagram_offset);
+  rte_prefetch0(start + datagram_offset + RTE_CACHE_LINE_SIZE);
+  rte_prefetch0(start);
+  rte_prefetch0(start + RTE_CACHE_LINE_MIN_SIZE);
 }
 
 // Whether a datagram needs no screening: it fits in one mbuf, and is data.
@@ -53,7 +74,7 @@ std::uint64_t rearm_word(std::uint16_t port_id) {
 
 // The datagrams of a batch that go on to the queues, laid out as RSS takes them.
 struct Screened {
-  void set(unsigned index, rte_mbuf* mbuf, const std::uint8_t* datagram, std::uint32_t length) {
+  void set(std::size_t index, rte_mbuf* mbuf, const std::uint8_t* datagram, std::uint32_t length) {
     mbufs[index] = mbuf;
     datagrams[index] = datagram;
     lengths[index] = length;
@@ -73,7 +94,7 @@ class RingPoller final : public Poller {
       : Poller{setup.node},
         slots_{make_array<rte_mbuf*>(setup.node, setup.queue.entries * setup.mbufs_per_entry)},
         pool_{setup.pool},
-        rearm_{rearm_word(setup.port_id)},
+        rearm_{rearm_of_a_frame(setup.port_id)},
         entries_{setup.queue.entries},
         first_room_{first_room_of(pool_)},
         buffer_offset_{static_cast<std::uint32_t>(sizeof(rte_mbuf) + rte_pktmbuf_priv_size(pool_))},
@@ -140,7 +161,8 @@ class RingPoller final : public Poller {
     return rte_mempool_default_cache(pool_, rte_lcore_id());
   }
 
-  [[nodiscard]] bool allocate(rte_mbuf** mbufs, unsigned count, rte_mempool_cache* cache) noexcept {
+  [[nodiscard, gnu::noinline]] bool allocate(rte_mbuf** mbufs, unsigned count,
+                                             rte_mempool_cache* cache) noexcept {
     return rte_mempool_generic_get(pool_, reinterpret_cast<void**>(mbufs), count, cache) == 0;
   }
 
@@ -162,28 +184,27 @@ class RingPoller final : public Poller {
   // whose addresses follow from their own, so they are not touched. False if the pool is short.
   [[nodiscard, gnu::always_inline]] bool exchange(const Batch& batch, rte_mbuf** taken,
                                                   rte_mempool_cache* cache) noexcept {
-    std::array<rte_mbuf*, kMaxBatch> fresh;
-    if (!allocate(fresh.data(), batch.size, cache)) [[unlikely]] {
+    std::array<rte_mbuf*, kMaxBatch> spare;
+    rte_mbuf* const* fresh = spare.data();
+    if (cache != nullptr && cache->len >= batch.size) [[likely]] {
+      cache->len -= batch.size;  // Read in place, as DPDK's vector drivers do.
+      fresh = reinterpret_cast<rte_mbuf**>(&cache->objs[cache->len]);
+    } else if (!allocate(spare.data(), batch.size, cache)) {
       return false;
     }
     rte_mbuf** const slots = &slots_[next_];
     const std::size_t offset = buffer_offset_ + kPostOffset;
-    for (unsigned index = 0; index < batch.size; ++index) {
-      taken[index] = std::exchange(slots[index], fresh[index]);
-      batch.set_address(index, 0, reinterpret_cast<std::uint8_t*>(fresh[index]) + offset);
-      // The datagram's headers lie on two cache lines, and the adapter has just written both.
-      const auto* headers = reinterpret_cast<const std::uint8_t*>(taken[index]) + offset + kGrhSize;
-      rte_prefetch0(headers);
-      rte_prefetch0(headers + RTE_CACHE_LINE_SIZE);
+    for (std::size_t index = 0; index < batch.size; ++index) {
+      rte_mbuf* const full = slots[index];
+      rte_mbuf* const empty = fresh[index];
+      taken[index] = full;
+      slots[index] = empty;
+      batch.set_address(index, 0, reinterpret_cast<std::uint8_t*>(empty) + offset);
+    }
+    for (unsigned index = 0; index < std::min(batch.size, kPrefetchDistance); ++index) {
+      prefetch(taken[index], offset + kGrhSize);
     }
     return true;
-  }
-
-  static void stamp(rte_mbuf* mbuf, std::uint64_t rearm, std::uint32_t length) noexcept {
-    store(&mbuf->data_off, rearm);
-    mbuf->ol_flags = 0;
-    mbuf->pkt_len = length;
-    mbuf->data_len = static_cast<std::uint16_t>(length);
   }
 
   [[gnu::always_inline]] std::uint16_t receive_directly(ReceiveQueue& queue, rte_mbuf** frames,
@@ -211,48 +232,62 @@ class RingPoller final : public Poller {
   // Turns the batch's mbufs into frames, and returns how many are left.
   [[gnu::always_inline]] unsigned translate(const Batch& batch, ReceiveQueue& queue,
                                             rte_mbuf** mbufs) noexcept {
-    const ipoib::FastPath& translator = *queue.translator;
-    const std::uint64_t rearm = rearm_;
-    const std::uint32_t first_room = first_room_;
-    unsigned dropped = 0;
-    std::uint64_t bytes = 0;
-    for (unsigned index = 0; index < batch.size; ++index) {
-      rte_mbuf* const mbuf = mbufs[index];
-      const Completion completion = batch.completion(index);
-      std::uint8_t* const datagram = datagram_in(mbuf);
-      stamp(mbuf, rearm, completion.length - kCompletionExcess);
-      if (completion.length <= first_room &&
-          translator.inbound_at_once(datagram, completion.length - kGrhSize, completion.slid,
-                                     completion.has_grh)) [[likely]] {
-        mbuf->packet_type = ip_packet_type(datagram - ipoib::kFrameLead);
-        bytes += completion.length - kCompletionExcess;
-      } else if (translate_unusual(batch, index, queue, mbuf)) {
-        bytes += mbuf->pkt_len;
-      } else {
-        mbufs[index] = nullptr;
-        ++dropped;
-      }
-    }
-    if (dropped != 0) [[unlikely]] {
-      (void)std::remove(mbufs, mbufs + batch.size, nullptr);
-    }
-    queue.counters[Stat::kRxPackets].add(batch.size - dropped);
-    queue.counters[Stat::kRxBytes].add(bytes);
-    return batch.size - dropped;
+    const unsigned plain = translate_plain(batch, queue, mbufs);
+    const unsigned count = plain == batch.size ? plain : translate_rest(batch, plain, queue, mbufs);
+    queue.counters[Stat::kRxPackets].add(count);
+    return count;
   }
 
-  [[gnu::noinline]] bool translate_unusual(Batch batch, unsigned index, ReceiveQueue& queue,
-                                           rte_mbuf* mbuf) noexcept {
-    if (!screen(batch, index, mbuf)) {
-      rte_mbuf_raw_free(mbuf);
-      return false;
+  // Up to the first datagram that is not plain unicast IP. A function of its own that calls
+  // nothing, so that all it needs stays in registers.
+  [[gnu::noinline]] unsigned translate_plain(const Batch& given, ReceiveQueue& queue,
+                                             rte_mbuf* const* mbufs) const noexcept {
+    const Batch batch = given;
+    const ipoib::FastPath& translator = *queue.translator;
+    const Rearm rearm = rearm_;
+    const std::size_t offset = buffer_offset_ + kDatagramOffset;
+    std::uint64_t bytes = 0;
+    std::size_t index = 0;
+    for (; index < batch.size; ++index) {
+      if (index + kPrefetchDistance < batch.size)
+        prefetch(mbufs[index + kPrefetchDistance], offset);
+      rte_mbuf* const mbuf = mbufs[index];
+      const Completion completion = batch.completion(index);
+      std::uint8_t* const datagram = reinterpret_cast<std::uint8_t*>(mbuf) + offset;
+      const std::uint32_t packet_type = ip_packet_type(datagram);
+      if (completion.length > first_room_ ||
+          !translator.inbound_at_once(datagram, completion.length - kGrhSize, completion.slid,
+                                      completion.has_grh)) [[unlikely]] {
+        break;
+      }
+      stamp(mbuf, rearm, completion.length - kCompletionExcess);
+      mbuf->packet_type = packet_type;
+      bytes += completion.length - kCompletionExcess;
     }
-    stash_arrival(mbuf, batch.completion(index));
-    return translate_in_full(*queue.translator, mbuf, queue.counters);
+    queue.counters[Stat::kRxBytes].add(bytes);
+    return index;
+  }
+
+  [[gnu::noinline]] unsigned translate_rest(const Batch& batch, unsigned first, ReceiveQueue& queue,
+                                            rte_mbuf** mbufs) noexcept {
+    unsigned end = first;
+    for (unsigned index = first; index < batch.size; ++index) {
+      rte_mbuf* const mbuf = mbufs[index];
+      const Completion completion = batch.completion(index);
+      stamp(mbuf, rearm_, completion.length - kCompletionExcess);
+      stash_arrival(mbuf, completion);
+      if (is_ordinary(datagram_in(mbuf), completion.length, first_room_) ||
+          screen(batch, index, mbuf)) {
+        mbufs[end++] = mbuf;
+      } else {
+        rte_mbuf_raw_free(mbuf);
+      }
+    }
+    return first + queue.translate(mbufs + first, end - first);
   }
 
   // Gives the service its copy of ARP and ND. False for a datagram that goes no further.
-  [[gnu::noinline]] bool screen(Batch batch, unsigned index, const rte_mbuf* mbuf) noexcept {
+  [[gnu::noinline]] bool screen(const Batch& batch, unsigned index, const rte_mbuf* mbuf) noexcept {
     const Completion completion = batch.completion(index);
     const std::uint8_t* const datagram = datagram_in(mbuf);
     const std::uint32_t length = completion.length - kGrhSize;
@@ -284,18 +319,14 @@ class RingPoller final : public Poller {
       return batch.size;
     }
     Screened screened;
-    const std::uint64_t rearm = rearm_;
-    const std::uint32_t first_room = first_room_;
     unsigned count = 0;
     for (unsigned index = 0; index < batch.size; ++index) {
+      const unsigned end = gather_ordinary(batch, index, mbufs.data(), screened, count);
+      count += end - std::exchange(index, end);
+      if (index == batch.size) break;
       rte_mbuf* const mbuf = mbufs[index];
-      const Completion completion = batch.completion(index);
-      const std::uint8_t* const datagram = datagram_in(mbuf);
-      stamp(mbuf, rearm, completion.length - kCompletionExcess);
-      stash_arrival(mbuf, completion);
-      if (is_ordinary(datagram, completion.length, first_room) || screen(batch, index, mbuf))
-          [[likely]] {
-        screened.set(count++, mbuf, datagram, completion.length - kGrhSize);
+      if (screen(batch, index, mbuf)) {
+        screened.set(count++, mbuf, datagram_in(mbuf), mbuf->data_len - ipoib::kFrameLead);
       } else {
         rte_mbuf_raw_free(mbuf);
       }
@@ -305,8 +336,34 @@ class RingPoller final : public Poller {
     return batch.size;
   }
 
+  // Prepares mbufs for a ring from `first` on, up to and including one that needs screening, whose
+  // index it returns. The others go into `screened` from `count` on. It calls nothing.
+  [[gnu::noinline]] unsigned gather_ordinary(const Batch& given, std::size_t first,
+                                             rte_mbuf* const* mbufs, Screened& screened,
+                                             std::size_t count) const noexcept {
+    const Batch batch = given;
+    const Rearm rearm = rearm_;
+    const std::size_t offset = buffer_offset_ + kDatagramOffset;
+    for (std::size_t index = first; index < batch.size; ++index) {
+      if (index + kPrefetchDistance < batch.size)
+        prefetch(mbufs[index + kPrefetchDistance], offset);
+      rte_mbuf* const mbuf = mbufs[index];
+      const Completion completion = batch.completion(index);
+      const auto* const datagram = reinterpret_cast<const std::uint8_t*>(mbuf) + offset;
+      const bool ordinary = is_ordinary(datagram, completion.length, first_room_);
+      stamp(mbuf, rearm, completion.length - kCompletionExcess);
+      stash_arrival(mbuf, completion);
+      if (!ordinary) [[unlikely]] {
+        return index;
+      }
+      screened.set(count++, mbuf, datagram, completion.length - kGrhSize);
+    }
+    return batch.size;
+  }
+
   // For scattered receive, a pool in several regions, and a pool that is running out.
-  [[gnu::noinline]] void distribute_one_by_one(Batch batch, rte_mempool_cache* cache) noexcept {
+  [[gnu::noinline]] void distribute_one_by_one(const Batch& batch,
+                                               rte_mempool_cache* cache) noexcept {
     Screened screened;
     unsigned count = 0;
     for (unsigned index = 0; index < batch.size; ++index) {
@@ -400,7 +457,7 @@ class RingPoller final : public Poller {
   TryLock lock_;
   const DpdkArray<rte_mbuf*> slots_;
   rte_mempool* const pool_;
-  const std::uint64_t rearm_;
+  const Rearm rearm_;
   const std::uint32_t entries_;
   std::uint32_t next_ = 0;  // The entry that completes next.
   const std::uint32_t first_room_;

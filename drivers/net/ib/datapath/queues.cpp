@@ -6,9 +6,11 @@
 #include "offload/rx_offload.hpp"
 
 namespace ibpmd::driver {
+namespace {
 
-bool translate_in_full(const ipoib::FastPath& translator, rte_mbuf* mbuf,
-                       Counters& counters) noexcept {
+// False if the datagram was dropped, counted and freed.
+[[gnu::noinline]] bool translate_in_full(const ipoib::FastPath& translator, rte_mbuf* mbuf,
+                                         Counters& counters) noexcept {
   const ipoib::Inbound frame =
       translator.inbound_in_full(datagram_in(mbuf), mbuf->pkt_len - ipoib::kFrameLead,
                                  mbuf->data_len - ipoib::kFrameLead, stashed_arrival(mbuf));
@@ -18,12 +20,13 @@ bool translate_in_full(const ipoib::FastPath& translator, rte_mbuf* mbuf,
     return false;
   }
   if (mbuf->nb_segs == 1) mbuf->pkt_len = mbuf->data_len = frame.length;
-  const auto* bytes = rte_pktmbuf_mtod(mbuf, const std::uint8_t*);
-  mbuf->packet_type = ipoib::holds_be16(bytes + ipoib::kEtherTypeAt, RTE_ETHER_TYPE_ARP)
-                          ? RTE_PTYPE_L2_ETHER_ARP
-                          : ip_packet_type(bytes);
+  const auto* type = rte_pktmbuf_mtod_offset(mbuf, const std::uint8_t*, ipoib::kEtherTypeAt);
+  mbuf->packet_type =
+      ipoib::holds_be16(type, RTE_ETHER_TYPE_ARP) ? RTE_PTYPE_L2_ETHER_ARP : ip_packet_type(type);
   return true;
 }
+
+}  // namespace
 
 unsigned ReceiveQueue::flush() noexcept {
   unsigned count = 0;
@@ -33,31 +36,45 @@ unsigned ReceiveQueue::flush() noexcept {
   return count;
 }
 
-std::uint16_t ReceiveQueue::receive_from_ring(rte_mbuf** frames, std::uint16_t room) noexcept {
-  const unsigned count =
-      rte_ring_sc_dequeue_burst(ring.get(), reinterpret_cast<void**>(frames), room, nullptr);
-  if (count == 0) return 0;
+unsigned ReceiveQueue::translate(rte_mbuf** mbufs, unsigned count) noexcept {
+  // Another core wrote these last. All at once, so that the misses overlap.
+  for (const rte_mbuf* mbuf : std::span{mbufs, count}) {
+    rte_prefetch0(datagram_in(mbuf));
+    rte_prefetch0(datagram_in(mbuf) + RTE_CACHE_LINE_SIZE);
+  }
   const ipoib::FastPath& fast_path = *translator;
-  rte_mbuf** kept = frames;
+  rte_mbuf** kept = mbufs;
   std::uint64_t bytes = 0;
-  for (rte_mbuf* mbuf : std::span{frames, count}) {
+  for (rte_mbuf* mbuf : std::span{mbufs, count}) {
     std::uint8_t* const datagram = datagram_in(mbuf);
     const ipoib::Arrival arrival = stashed_arrival(mbuf);
-    if (fast_path.inbound_at_once(datagram, mbuf->pkt_len - ipoib::kFrameLead, arrival.slid,
+    const std::uint32_t packet_type = ip_packet_type(datagram);
+    const std::uint32_t length = mbuf->pkt_len;
+    if (fast_path.inbound_at_once(datagram, length - ipoib::kFrameLead, arrival.slid,
                                   arrival.has_grh)) [[likely]] {
-      mbuf->packet_type = ip_packet_type(datagram - ipoib::kFrameLead);
-    } else if (!translate_in_full(fast_path, mbuf, counters)) {
+      mbuf->packet_type = packet_type;
+      bytes += length;
+    } else if (translate_in_full(fast_path, mbuf, counters)) {
+      bytes += mbuf->pkt_len;
+    } else {
       continue;
     }
-    bytes += mbuf->pkt_len;
     *kept++ = mbuf;
   }
-  if ((offloads & kRxChecksumOffloads) != 0) {
-    std::for_each(frames, kept, [this](rte_mbuf* frame) { annotate(frame, offloads); });
-  }
-  counters[Stat::kRxPackets].add(kept - frames);
   counters[Stat::kRxBytes].add(bytes);
-  return static_cast<std::uint16_t>(kept - frames);
+  return kept - mbufs;
+}
+
+std::uint16_t ReceiveQueue::receive_from_ring(rte_mbuf** frames, std::uint16_t room) noexcept {
+  const unsigned datagrams =
+      rte_ring_sc_dequeue_burst(ring.get(), reinterpret_cast<void**>(frames), room, nullptr);
+  if (datagrams == 0) return 0;
+  const unsigned count = translate(frames, datagrams);
+  if ((offloads & kRxChecksumOffloads) != 0) {
+    for (rte_mbuf* frame : std::span{frames, count}) annotate(frame, offloads);
+  }
+  counters[Stat::kRxPackets].add(count);
+  return static_cast<std::uint16_t>(count);
 }
 
 std::uint16_t rx_burst(void* queue, rte_mbuf** frames, std::uint16_t room) noexcept {

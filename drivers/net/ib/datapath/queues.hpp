@@ -21,6 +21,8 @@ struct alignas(64) ReceiveQueue : OnNode {
 
   // Frees what waits in the ring, and returns how many packets that was. The gate must be empty.
   unsigned flush() noexcept;
+  // Turns stashed datagrams into frames, and returns how many are left. It counts their bytes.
+  [[nodiscard]] unsigned translate(rte_mbuf** mbufs, unsigned count) noexcept;
   // Takes datagrams from the ring, and turns them into frames.
   [[nodiscard]] std::uint16_t receive_from_ring(rte_mbuf** frames, std::uint16_t room) noexcept;
 

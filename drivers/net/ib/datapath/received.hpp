@@ -1,7 +1,6 @@
 // How a datagram lies in an mbuf, from the receive ring until it has become a frame.
 #pragma once
 
-#include "counters.hpp"
 #include "dpdk.hpp"
 #include "hca/rings.hpp"
 #include "ibpmd/ipoib/fast_path.hpp"
@@ -29,14 +28,11 @@ inline void stash_arrival(rte_mbuf* mbuf, const hca::Completion& completion) noe
   return {Lid{mbuf->vlan_tci}, mbuf->hash.fdir.hi >> 31 != 0, Qpn{mbuf->hash.fdir.hi & 0xffffff}};
 }
 
-[[nodiscard]] inline std::uint32_t ip_packet_type(const std::uint8_t* frame) noexcept {
-  return RTE_PTYPE_L2_ETHER | (ipoib::holds_be16(frame + ipoib::kEtherTypeAt, RTE_ETHER_TYPE_IPV4)
-                                   ? RTE_PTYPE_L3_IPV4_EXT_UNKNOWN
-                                   : RTE_PTYPE_L3_IPV6_EXT_UNKNOWN);
+// Of IPv4 or IPv6, by the EtherType at that address.
+[[nodiscard]] inline std::uint32_t ip_packet_type(const std::uint8_t* ether_type) noexcept {
+  return RTE_PTYPE_L2_ETHER |
+         (ipoib::holds_be16(ether_type, RTE_ETHER_TYPE_IPV4) ? RTE_PTYPE_L3_IPV4_EXT_UNKNOWN
+                                                             : RTE_PTYPE_L3_IPV6_EXT_UNKNOWN);
 }
-
-// For a stashed datagram that is not plain unicast IP. False if it was dropped, counted and freed.
-[[nodiscard]] bool translate_in_full(const ipoib::FastPath& translator, rte_mbuf* mbuf,
-                                     Counters& counters) noexcept;
 
 }  // namespace ibpmd::driver

@@ -22,7 +22,7 @@ constexpr std::uint64_t kUnusualFlags = RTE_MBUF_F_INDIRECT | RTE_MBUF_F_EXTERNA
   constexpr std::uint32_t kOneReferenceOneSegment = 0x0001'0001;
   return load<std::uint32_t>(&mbuf->refcnt) == kOneReferenceOneSegment &&
          (mbuf->ol_flags & kUnusualFlags) == 0 && mbuf->pkt_len == mbuf->data_len &&
-         mbuf->data_off + mbuf->data_len <= mbuf->buf_len && mbuf->next == nullptr;
+         unsigned{mbuf->data_off} + mbuf->data_len <= mbuf->buf_len && mbuf->next == nullptr;
 }
 
 bool lengths_agree(const rte_mbuf* chain) {
@@ -36,10 +36,10 @@ bool lengths_agree(const rte_mbuf* chain) {
   return segment == nullptr && length == chain->pkt_len;
 }
 
+enum class Lookup : std::uint8_t { kAtOnce, kInFull };
+
 template <class Ring>
 class RingSender final : public Sender {
-  using Writer = typename Ring::Writer;
-
  public:
   explicit RingSender(const SenderSetup& setup)
       : translator_{setup.translator},
@@ -56,34 +56,32 @@ class RingSender final : public Sender {
       generation_ = now;
       window_ = {};
     }
-    Writer writer = ring_.writer();
-    std::uint16_t taken = send_plain(writer, frames, count);
+    const std::uint16_t taken = send_run<Lookup::kAtOnce>(frames, count);
     if (taken != count) [[unlikely]] {
-      return send_rest(writer, frames, taken, count);
+      return send_rest(frames, taken, count);
     }
-    commit(writer, false);
+    commit(false);
     return taken;
   }
 
   Outcome send_copy(ipoib::Route route, std::uint16_t ether_type,
                     ByteView payload) noexcept override {
     reclaim();
-    Writer writer = ring_.writer();
-    if (!has_room_to_copy(writer, 1, payload.size())) return Outcome::kFull;
+    if (!has_room_to_copy(1, payload.size())) return Outcome::kFull;
     std::uint8_t* const copy = copies_.take(payload.size());
     std::ranges::copy(payload, copy);
-    post_copy(writer, route, ether_type, copy, payload.size());
-    commit(writer, true);
+    post_copy(route, ether_type, copy, payload.size());
+    commit(true);
     return Outcome::kSent;
   }
 
   Progress reclaim() noexcept override {
     if (signalled_ != slots_.oldest()) slots_.release(ring_.completed(), UINT32_MAX, copies_);
-    return {ring_.posted(), slots_.oldest()};
+    return {ring_.written(), slots_.oldest()};
   }
 
   std::uint32_t clean_up(std::uint32_t most) noexcept override {
-    commit(ring_.writer(), true);
+    commit(true);
     // An adapter needs microseconds. The limit is for one that has stopped.
     constexpr unsigned kWaitsPerSecond = 100;
     const std::uint64_t deadline = rte_get_timer_cycles() + rte_get_timer_hz() / kWaitsPerSecond;
@@ -98,93 +96,107 @@ class RingSender final : public Sender {
   [[nodiscard]] std::uint64_t mbufs_held() const noexcept override { return slots_.mbufs_held(); }
 
   void surrender(Quarantine& quarantine) noexcept override {
-    slots_.surrender(ring_.posted(), quarantine);
+    slots_.surrender(ring_.written(), quarantine);
   }
 
  private:
-  [[nodiscard]] std::uint32_t room(const Writer& writer) const noexcept {
-    return slots_.entries() - (writer.next() - slots_.oldest());
+  [[nodiscard]] std::uint32_t room() const noexcept {
+    return slots_.entries() - (ring_.written() - slots_.oldest());
   }
 
-  [[nodiscard]] bool has_room_to_copy(const Writer& writer, std::uint32_t count,
-                                      std::uint32_t longest) const noexcept {
-    return count <= room(writer) && CopyBuffer::room_for(count, longest) <= copies_.room();
+  [[nodiscard]] bool has_room_to_copy(std::uint32_t count, std::uint32_t longest) const noexcept {
+    return count <= room() && CopyBuffer::room_for(count, longest) <= copies_.room();
   }
 
   // `urgent`: something waits for every entry so far to complete.
-  [[gnu::always_inline]] void commit(Writer writer, bool urgent) noexcept {
-    if (writer.next() == ring_.posted()) [[unlikely]] {
-      if (!urgent || signalled_ == writer.next()) return;
-      if constexpr (requires { writer.post_nothing(); }) {
-        slots_.hold_copy(writer.next(), copies_);
-        writer.post_nothing();
+  [[gnu::always_inline]] void commit(bool urgent) noexcept {
+    if (ring_.written() == committed_) [[unlikely]] {
+      if (!urgent || signalled_ == committed_) return;
+      if constexpr (Ring::kSignalEvery > 1) {
+        slots_.hold_copy(committed_, copies_);
+        ring_.begin_run().post_nothing();
+        ring_.end_run(1);
       }
     }
-    const bool signal =
-        urgent || writer.next() - signalled_ >= Ring::kSignalEvery || room(writer) == 0;
-    if (signal) signalled_ = writer.next();
-    ring_.commit(writer, signal);
+    committed_ = ring_.written();
+    const bool signal = urgent || committed_ - signalled_ >= Ring::kSignalEvery || room() == 0;
+    if (signal) signalled_ = committed_;
+    ring_.commit(signal);
   }
 
   // Sends frames for as long as they are plain, in known memory, and for a known destination.
-  [[gnu::always_inline]] std::uint16_t send_plain(Writer& writer, rte_mbuf** frames,
-                                                  std::uint16_t count) noexcept {
+  template <Lookup How>
+  [[gnu::always_inline]] std::uint16_t send_run(rte_mbuf** frames, std::uint16_t count) noexcept {
+    const std::uint32_t most = std::min({std::uint32_t{count}, room(), ring_.longest_run()});
+    if (most == 0) return 0;
+    const std::uint32_t sent = write_requests<How>(frames, frames + most) - frames;
+    slots_.hold_plain(ring_.written(), frames, sent);
+    ring_.end_run(sent);
+    counters_[Stat::kTxPackets].add(sent);
+    return static_cast<std::uint16_t>(sent);
+  }
+
+  // A function of its own that, for kAtOnce, calls nothing: all that it needs stays in registers.
+  template <Lookup How>
+  [[gnu::noinline]] rte_mbuf** write_requests(rte_mbuf** next, rte_mbuf** end) noexcept {
     const ipoib::FastPath& translator = translator_;
-    const rte_mempool* const pool = slots_.plain_pool();
-    const Region window = window_;
-    const std::uint32_t max_inline = ring_.max_inline();
-    const std::uint32_t first = writer.next();
-    rte_mbuf** const end = frames + std::min<std::uint32_t>(count, room(writer));
+    auto run = ring_.begin_run();
     std::uint64_t bytes = 0;
-    for (rte_mbuf** next = frames; next != end; ++next) {
+    do {
       const rte_mbuf* const mbuf = *next;
       const auto* const frame = rte_pktmbuf_mtod(mbuf, const std::uint8_t*);
-      if (mbuf->pool != pool || !is_plain(mbuf) ||
-          reinterpret_cast<std::uintptr_t>(frame) - window.extent.start >= window.extent.size)
+      const std::uint32_t length = mbuf->data_len;
+      if (mbuf->pool != slots_.plain_pool() || !is_plain(mbuf) ||
+          reinterpret_cast<std::uintptr_t>(frame) - window_.extent.start >= window_.extent.size)
           [[unlikely]] {
         break;
       }
-      const std::uint32_t length = mbuf->data_len;
       std::uint32_t payload = length - kEthernetHeaderSize;
       ipoib::Route route{};
       if (!translator.outbound_at_once(frame, length, route)) [[unlikely]] {
+        if constexpr (How == Lookup::kAtOnce) break;
         const Outbound outbound = translator.outbound_in_full(frame, length);
         if (outbound.verdict != Verdict::send) break;
         route = outbound.route;
         payload = outbound.length;
       }
       const auto ether_type = load_be<std::uint16_t>(frame + ipoib::kEtherTypeAt);
-      const hca::Piece piece{frame + kEthernetHeaderSize, payload, window.lkey};
-      if (payload <= max_inline) {
-        writer.post_inline(route, ether_type, piece.data, payload);
+      if (payload <= ring_.max_inline()) {
+        run.post_inline(route, ether_type, frame + kEthernetHeaderSize, payload);
       } else {
-        writer.post(route, ether_type, {&piece, 1});
+        const hca::Piece piece{frame + kEthernetHeaderSize, payload, window_.lkey};
+        run.post(route, ether_type, {&piece, 1});
       }
       bytes += length;
-    }
-    const std::uint32_t sent = writer.next() - first;
-    slots_.hold_plain(first, frames, sent);
-    count_sent(sent, bytes);
-    return static_cast<std::uint16_t>(sent);
+    } while (++next != end);
+    counters_[Stat::kTxBytes].add(bytes);
+    return next;
   }
 
-  [[gnu::noinline]] std::uint16_t send_rest(Writer writer, rte_mbuf** frames, std::uint16_t taken,
+  [[gnu::noinline]] std::uint16_t send_rest(rte_mbuf** frames, std::uint16_t taken,
                                             std::uint16_t count) noexcept {
     const CopyBuffer::Mark before = copies_.mark();
-    while (taken != count && room(writer) != 0 && send_carefully(writer, frames[taken])) {
-      ++taken;
-      taken += send_plain(writer, frames + taken, count - taken);
+    while (taken != count && room() != 0) {
+      const std::uint16_t plain = send_run<Lookup::kInFull>(frames + taken, count - taken);
+      if (plain == 0 && !send_carefully(frames[taken])) break;
+      taken += std::max<std::uint16_t>(plain, 1);
     }
     if (taken != count) counters_[Stat::kTxQueueFull].add();
-    commit(writer, taken != count || copies_.mark() != before);
+    commit(taken != count || copies_.mark() != before);
     return taken;
   }
 
+  void post_one(ipoib::Route route, std::uint16_t ether_type,
+                std::span<const hca::Piece> pieces) noexcept {
+    ring_.begin_run().post(route, ether_type, pieces);
+    ring_.end_run(1);
+  }
+
   // Takes any mbuf at all. False if there is no room for it just now.
-  bool send_carefully(Writer& writer, rte_mbuf* chain) noexcept {
+  bool send_carefully(rte_mbuf* chain) noexcept {
     if (!lengths_agree(chain)) return discard(chain, Stat::kTxBadLength);
     if (chain->pkt_len < kEthernetHeaderSize) return discard(chain, ipoib::Drop::too_short);
-    if ((chain->ol_flags & kTxOffloadFlags) != 0) return send_offloaded(writer, chain);
+    if ((chain->ol_flags & kTxOffloadFlags) != 0) return send_offloaded(chain);
     if (chain->pkt_len > kLongestFrame) return discard(chain, ipoib::Drop::over_path_mtu);
 
     std::array<std::uint8_t, ipoib::kOutboundPeek> head;
@@ -201,14 +213,14 @@ class RingSender final : public Sender {
     const std::uint32_t length = chain->pkt_len;
     std::array<hca::Piece, hca::kMaxSendPieces> pieces;
     if (const unsigned count = gather(chain, outbound.length, pieces)) {
-      slots_.hold_chain(writer.next(), chain);
-      writer.post(outbound.route, raw(outbound.type), {pieces.data(), count});
-      if (is_plain(chain)) slots_.set_plain_pool(chain->pool, writer.next());
+      slots_.hold_chain(ring_.written(), chain);
+      post_one(outbound.route, raw(outbound.type), {pieces.data(), count});
+      if (is_plain(chain)) slots_.set_plain_pool(chain->pool, ring_.written());
     } else {
-      if (!has_room_to_copy(writer, 1, outbound.length)) return false;
+      if (!has_room_to_copy(1, outbound.length)) return false;
       std::uint8_t* const copy = copies_.take(outbound.length);
       copy_out(chain, kEthernetHeaderSize, outbound.length, copy);
-      post_copy(writer, outbound.route, raw(outbound.type), copy, outbound.length);
+      post_copy(outbound.route, raw(outbound.type), copy, outbound.length);
       counters_[Stat::kTxCopied].add();
       rte_pktmbuf_free(chain);
     }
@@ -244,7 +256,7 @@ class RingSender final : public Sender {
     return region->lkey;
   }
 
-  bool send_offloaded(Writer& writer, rte_mbuf* chain) noexcept {
+  bool send_offloaded(rte_mbuf* chain) noexcept {
     const OffloadedFrames frames{chain};
     if (!frames.valid()) return discard(chain, Stat::kTxBadOffload);
     if (frames.longest() > kLongestFrame) return discard(chain, ipoib::Drop::over_path_mtu);
@@ -252,7 +264,7 @@ class RingSender final : public Sender {
         CopyBuffer::room_for(frames.count(), frames.longest()) > copies_.size()) {
       return discard(chain, Stat::kTxBadOffload);
     }
-    if (!has_room_to_copy(writer, frames.count(), frames.longest())) return false;
+    if (!has_room_to_copy(frames.count(), frames.longest())) return false;
 
     for (unsigned index = 0; index < frames.count(); ++index) {
       const CopyBuffer::Mark before = copies_.mark();
@@ -260,8 +272,7 @@ class RingSender final : public Sender {
       const std::uint32_t length = frames.write(index, frame);
       const Outbound outbound = translator_.outbound(frame, length);
       if (outbound.verdict == Verdict::send) {
-        post_copy(writer, outbound.route, raw(outbound.type), frame + kEthernetHeaderSize,
-                  outbound.length);
+        post_copy(outbound.route, raw(outbound.type), frame + kEthernetHeaderSize, outbound.length);
         count_sent(1, length);
         continue;
       }
@@ -276,11 +287,11 @@ class RingSender final : public Sender {
     return true;
   }
 
-  void post_copy(Writer& writer, ipoib::Route route, std::uint16_t ether_type,
-                 const std::uint8_t* payload, std::uint32_t length) noexcept {
+  void post_copy(ipoib::Route route, std::uint16_t ether_type, const std::uint8_t* payload,
+                 std::uint32_t length) noexcept {
     const hca::Piece piece = copies_.piece(payload, length);
-    slots_.hold_copy(writer.next(), copies_);
-    writer.post(route, ether_type, {&piece, length != 0 ? 1U : 0U});
+    slots_.hold_copy(ring_.written(), copies_);
+    post_one(route, ether_type, {&piece, length != 0 ? 1U : 0U});
   }
 
   template <class Write>
@@ -314,6 +325,7 @@ class RingSender final : public Sender {
   // The last region used, less its end: any frame that starts in it may be read or sent whole.
   Region window_;
   std::uint32_t generation_ = 0;
+  std::uint32_t committed_ = 0;  // The adapter knows of the entries before this one.
   std::uint32_t signalled_ = 0;  // Completions will come for the entries before this one.
   SendSlots slots_;
   Handover* const handover_;

@@ -49,11 +49,9 @@ class Mlx5SendRing {
  public:
   // Asking for a completion costs the adapter a write to the host, so only few do.
   static constexpr std::uint32_t kSignalEvery = 32;
-  // post_inline() copies whole vectors: this much before the payload, and the limit after it.
-  static constexpr unsigned kInlineLeadIn = 8;
 
-  // Lives in registers during a burst.
-  class Writer {
+  // Writes consecutive entries that do not wrap. Lives in registers during a burst.
+  class Run {
    public:
     [[gnu::always_inline]] void post_inline(ipoib::Route route, std::uint16_t ether_type,
                                             const std::uint8_t* payload,
@@ -73,34 +71,27 @@ class Mlx5SendRing {
 
     // An entry that sends nothing, to carry a request for a completion.
     void post_nothing() noexcept {
-      for (std::uint32_t block = 2 * next_; block != 2 * next_ + 2; ++block) {
-        write_control(at(block), block, MLX5_OPCODE_NOP, 1);
+      constexpr std::uint64_t kToNop = std::uint64_t{MLX5_OPCODE_SEND ^ MLX5_OPCODE_NOP} << 32;
+      for (unsigned block = 0; block < 2; ++block) {
+        std::memset(entry_, 0, sizeof(mlx5_wqe_ctrl_seg));
+        store_be<std::uint64_t>(entry_, (control_ ^ kToNop) - kAddressUnits + 1);
+        control_ += kNextBlock;
+        entry_ += MLX5_SEND_WQE_BB;
       }
-      ++next_;
     }
-
-    [[nodiscard]] std::uint32_t next() const noexcept { return next_; }
 
    private:
     friend Mlx5SendRing;
-
-    [[nodiscard]] std::uint8_t* at(std::uint32_t block) const noexcept {
-      return blocks_ + std::size_t{block & block_mask_} * MLX5_SEND_WQE_BB;
-    }
-
-    void write_control(std::uint8_t* entry, std::uint32_t block, std::uint8_t opcode,
-                       std::uint32_t units) const noexcept {
-      store_be<std::uint64_t>(entry, std::uint64_t{block & 0xffffU} << 40 |
-                                         std::uint64_t{opcode} << 32 | qpn_field_ | units);
-      store<std::uint64_t>(entry + 8, 0);
-    }
+    using Vector [[gnu::vector_size(16)]] = std::uint64_t;
+    static constexpr std::uint64_t kNextBlock = std::uint64_t{1} << 40;
+    // The control segment and the address vector, in the 16-byte units of a request's size.
+    static constexpr unsigned kAddressUnits = MLX5_SEND_WQE_BB / 16;
 
     // Writes the control segment and the address vector, and returns where the data goes.
-    [[gnu::always_inline]] std::uint8_t* begin(ipoib::Route route, std::uint32_t units) noexcept {
-      const std::uint32_t block = 2 * next_++;
-      std::uint8_t* entry = at(block);
-      write_control(entry, block, MLX5_OPCODE_SEND, MLX5_SEND_WQE_BB / 16 + units);
-      std::uint8_t* vector = entry + sizeof(mlx5_wqe_ctrl_seg);
+    [[gnu::always_inline]] std::uint8_t* begin(ipoib::Route route, std::uint64_t units) noexcept {
+      std::uint8_t* const entry = std::exchange(entry_, entry_ + 2 * MLX5_SEND_WQE_BB);
+      store_be<std::uint64_t>(entry, std::exchange(control_, control_ + 2 * kNextBlock) + units);
+      std::uint8_t* const vector = entry + sizeof(mlx5_wqe_ctrl_seg);
       if (Addresses::is_self_contained(route)) [[likely]] {
         store(vector + offsetof(mlx5_wqe_av, dqp_dct), route);
         std::memset(vector + offsetof(mlx5_wqe_av, reserved0), 0, 32);
@@ -109,64 +100,71 @@ class Mlx5SendRing {
         store_be<std::uint32_t>(vector + offsetof(mlx5_wqe_av, dqp_dct),
                                 Addresses::qpn_of(route) | MLX5_EXTENDED_UD_AV);
       }
-      store(vector, qkey_field_);
+      store(entry + sizeof control_, flags_and_qkey_);
       return entry + MLX5_SEND_WQE_BB;
     }
 
     // The length of the inline segment, and the IPoIB header that it starts with.
     static void write_header(std::uint8_t* data, std::uint32_t inlined,
                              std::uint16_t ether_type) noexcept {
-      store_be<std::uint64_t>(
-          data, std::uint64_t{MLX5_INLINE_SEG | inlined} << 32 | std::uint64_t{ether_type} << 16);
+      store_be<std::uint32_t>(data, MLX5_INLINE_SEG | inlined);
+      store_ipoib_header(data + sizeof(mlx5_wqe_inl_data_seg), ether_type);
     }
 
-    std::uint8_t* blocks_;
+    Vector flags_and_qkey_;  // The control segment's second half, and the vector's first word.
+    std::uint8_t* entry_;
+    std::uint64_t control_;  // Its first half, in host order: block, opcode, QPN and size.
     const Addresses* addresses_;
-    std::uint64_t qkey_field_;
-    std::uint32_t block_mask_;
-    std::uint32_t qpn_field_;
-    std::uint32_t next_;
   };
 
   Mlx5SendRing(const QueueView& queue, const Addresses& addresses, CompletionFault& fault) noexcept
-      : cqes_{static_cast<const mlx5_cqe64*>(queue.direct_cq.buf)},
+      : blocks_{static_cast<std::uint8_t*>(queue.direct_qp.sq.buf)},
+        first_control_{std::uint64_t{MLX5_OPCODE_SEND} << 32 | raw(queue.qpn) << 8 |
+                       Run::kAddressUnits},
+        addresses_{addresses},
+        cqes_{static_cast<const mlx5_cqe64*>(queue.direct_cq.buf)},
         cq_record_{queue.direct_cq.dbrec},
         send_record_{&queue.direct_qp.dbrec[MLX5_SND_DBR]},
         doorbell_{static_cast<std::uint8_t*>(queue.direct_qp.bf.reg)},
         fault_{fault},
+        block_mask_{queue.direct_qp.sq.wqe_cnt - 1},
         doorbell_size_{queue.direct_qp.bf.size},
-        cq_size_{queue.direct_cq.cqe_cnt} {
-    state_.blocks_ = static_cast<std::uint8_t*>(queue.direct_qp.sq.buf);
-    state_.addresses_ = &addresses;
-    state_.block_mask_ = queue.direct_qp.sq.wqe_cnt - 1;
-    state_.qpn_field_ = raw(queue.qpn) << 8;
-  }
+        cq_size_{queue.direct_cq.cqe_cnt} {}
 
   [[nodiscard]] static constexpr std::uint32_t max_inline() noexcept { return kMaxInlinePayload; }
-  [[nodiscard]] std::uint32_t posted() const noexcept { return state_.next_; }
+  // Entries, counted from the first ever.
+  [[nodiscard]] std::uint32_t written() const noexcept { return written_; }
 
-  [[nodiscard]] Writer writer() const noexcept {
-    Writer writer = state_;
-    writer.qkey_field_ = big_endian(std::uint64_t{raw(state_.addresses_->qkey())} << 32);
-    return writer;
+  // How many entries the next run may have, if the ring has room: at least one.
+  [[nodiscard]] std::uint32_t longest_run() const noexcept {
+    return ((~(2 * written_) & block_mask_) + 1) / 2;
   }
+  [[nodiscard]] Run begin_run() const noexcept {
+    Run run;
+    run.flags_and_qkey_ = Run::Vector{0, big_endian(std::uint64_t{raw(addresses_.qkey())} << 32)};
+    run.entry_ = block(2 * written_);
+    run.control_ = first_control_ + (2 * written_ & 0xffff) * Run::kNextBlock;
+    run.addresses_ = &addresses_;
+    return run;
+  }
+  void end_run(std::uint32_t entries) noexcept { written_ += entries; }
 
-  // Rings the doorbell for the entries written, of which there is at least one.
-  void commit(const Writer& writer, bool signal) noexcept {
-    state_.next_ = writer.next_;
-    const std::uint32_t end = 2 * writer.next_;
-    std::uint8_t* last = state_.at(end - 2);
+  // Rings the doorbell for the entries written since the last call, of which there are some.
+  void commit(bool signal) noexcept {
+    const std::uint32_t end = 2 * written_;
+    std::uint8_t* last = block(end - 2);
     if (last[3] == MLX5_OPCODE_NOP) [[unlikely]] {
-      last = state_.at(end - 1);
+      last = block(end - 1);
     }
+    const auto doorbell = load<std::uint64_t>(last);
     if (signal) last[offsetof(mlx5_wqe_ctrl_seg, fm_ce_se)] = MLX5_WQE_CTRL_CQ_UPDATE;
+    auto* const target = reinterpret_cast<std::uint64_t*>(doorbell_ + doorbell_offset_);
+    doorbell_offset_ ^= doorbell_size_;
     rte_io_wmb();
     mlx5::write_record(*send_record_, end & 0xffff);
     rte_wmb();  // The register is write-combining, so ordinary store order does not hold for it.
-    __atomic_store_n(reinterpret_cast<std::uint64_t*>(doorbell_ + doorbell_offset_),
-                     load<std::uint64_t>(last), __ATOMIC_RELEASE);
+    __atomic_store_n(target, doorbell, __ATOMIC_RELEASE);
     rte_wmb();
-    doorbell_offset_ ^= doorbell_size_;
   }
 
   // How many entries, counted from the first ever, the adapter has finished with.
@@ -196,12 +194,20 @@ class Mlx5SendRing {
   }
 
  private:
-  Writer state_{};
+  [[nodiscard]] std::uint8_t* block(std::uint32_t number) const noexcept {
+    return blocks_ + std::size_t{number & block_mask_} * MLX5_SEND_WQE_BB;
+  }
+
+  std::uint8_t* blocks_;
+  std::uint64_t first_control_;
+  const Addresses& addresses_;
   const mlx5_cqe64* cqes_;
   __be32* cq_record_;
   __be32* send_record_;
   std::uint8_t* doorbell_;
   CompletionFault& fault_;
+  std::uint32_t block_mask_;
+  std::uint32_t written_ = 0;
   std::uint32_t doorbell_size_;
   std::uint32_t doorbell_offset_ = 0;
   std::uint32_t cq_size_;
@@ -216,14 +222,14 @@ class Mlx5ReceiveRing {
   // Consecutive entries that do not wrap. Lives in registers during a burst.
   class Batch {
    public:
-    [[nodiscard]] Completion completion(unsigned index) const noexcept {
+    [[nodiscard]] Completion completion(std::size_t index) const noexcept {
       const mlx5_cqe64& cqe = cqes_[index];
       const std::uint32_t flags_and_qpn = big_endian(cqe.flags_rqpn);
       return {big_endian(cqe.byte_cnt), Lid{big_endian(cqe.slid)}, Qpn{flags_and_qpn & 0xffffff},
-              (flags_and_qpn >> 28 & 3) != 0};
+              (cqe.flags_rqpn & big_endian(3U << 28)) != 0};
     }
 
-    void set_address(unsigned index, unsigned piece, const void* data) const noexcept {
+    void set_address(std::size_t index, unsigned piece, const void* data) const noexcept {
       entries_[index * stride_ + piece].addr =
           big_endian<std::uint64_t>(reinterpret_cast<std::uintptr_t>(data));
     }
@@ -235,7 +241,7 @@ class Mlx5ReceiveRing {
 
    private:
     friend Mlx5ReceiveRing;
-    unsigned stride_;
+    std::size_t stride_;
     const mlx5_cqe64* cqes_;
     mlx5_wqe_data_seg* entries_;
   };
@@ -280,6 +286,13 @@ class Mlx5ReceiveRing {
     const std::uint8_t pass = (consumed_ & cq_size_) != 0;
     const std::uint8_t received = MLX5_CQE_RESP_SEND << 4 | pass;
     unsigned count = 0;
+    const auto is_new = [&](unsigned index) {
+      return mlx5::opcode_and_owner(batch.cqes_[index]) == received;
+    };
+    while (count + 4 <= limit && is_new(count) && is_new(count + 1) && is_new(count + 2) &&
+           is_new(count + 3)) {
+      count += 4;
+    }
     for (; count < limit; ++count) {
       const std::uint8_t op_own = mlx5::opcode_and_owner(batch.cqes_[count]);
       if (op_own == received) [[likely]] {

@@ -15,10 +15,11 @@ namespace ibpmd::driver::hca {
 enum class Access : std::uint8_t { kDirect, kVerbs };
 
 inline constexpr unsigned kIpoibHeaderSize = 4;
-inline constexpr unsigned kMaxDatagram = 4096;
 // With these two limits every mlx5 work request fits in two 64-byte blocks.
 inline constexpr unsigned kMaxInlinePayload = 56;
 inline constexpr unsigned kMaxSendPieces = 3;
+// An inline payload is read in whole vectors: from this far before it, to the limit above.
+inline constexpr unsigned kInlineLeadIn = 8;
 // Up to four mbufs, and the scratch buffer.
 inline constexpr unsigned kMaxReceivePieces = 5;
 inline constexpr unsigned kMaxBatch = 64;
@@ -29,6 +30,12 @@ struct Piece {
   std::uint32_t length = 0;
   std::uint32_t lkey = 0;
 };
+
+// The EtherType, and two bytes that are zero.
+inline void store_ipoib_header(std::uint8_t* to, std::uint16_t ether_type) noexcept {
+  const std::uint32_t type = big_endian(ether_type);
+  store(to, std::endian::native == std::endian::little ? type : type << 16);
+}
 
 struct Completion {
   std::uint32_t length;  // The GRH's 40 bytes count, whether there is one or not.

@@ -64,16 +64,21 @@ class SelfCheck {
 
   std::optional<std::string> run() {
     for (unsigned round = 0; round < kRounds; ++round) {
-      auto writer = sends_.writer();
-      for (const Shape& shape : kShapes) post(writer, shape, round);
-      if (round % 2 == 1) writer.post_nothing();
-      sends_.commit(writer, true);
+      for (const Shape& shape : kShapes) {
+        post(sends_.begin_run(), shape, round);
+        sends_.end_run(1);
+      }
+      if (round % 2 == 1) {
+        sends_.begin_run().post_nothing();
+        sends_.end_run(1);
+      }
+      sends_.commit(true);
       for (const Shape& shape : kShapes) {
         if (const auto problem = receive(shape, round)) {
           return fmt::format("a datagram with {} {}", shape.name, *problem);
         }
       }
-      if (!await([&] { return sends_.completed() == sends_.posted(); })) {
+      if (!await([&] { return sends_.completed() == sends_.written(); })) {
         return "a send " + silence();
       }
     }
@@ -87,22 +92,22 @@ class SelfCheck {
 
   // Each round has other bytes, so that a stale buffer does not pass.
   [[nodiscard]] ByteView payload_of(const Shape& shape, unsigned round) const {
-    return queue_.buffer.subspan(
-        Mlx5SendRing::kInlineLeadIn + round,
-        shape.pieces == 0 ? kMaxInlinePayload - 9 * round : shape.pieces * kPieceLength);
+    return queue_.buffer.subspan(kInlineLeadIn + round, shape.pieces == 0
+                                                            ? kMaxInlinePayload - 9 * round
+                                                            : shape.pieces * kPieceLength);
   }
 
-  void post(Mlx5SendRing::Writer& writer, const Shape& shape, unsigned round) const {
+  void post(Mlx5SendRing::Run run, const Shape& shape, unsigned round) const {
     const ipoib::Route route = addresses_.route(shape.with_grh, queue_.qpn);
     const ByteView payload = payload_of(shape, round);
     if (shape.pieces == 0) {
-      return writer.post_inline(route, kExperimentalEtherType, payload.data(), payload.size());
+      return run.post_inline(route, kExperimentalEtherType, payload.data(), payload.size());
     }
     std::array<Piece, kMaxSendPieces> pieces;
     for (unsigned index = 0; index < shape.pieces; ++index) {
       pieces[index] = {&payload[index * kPieceLength], kPieceLength, queue_.lkey};
     }
-    writer.post(route, kExperimentalEtherType, std::span{pieces}.first(shape.pieces));
+    run.post(route, kExperimentalEtherType, std::span{pieces}.first(shape.pieces));
   }
 
   std::optional<std::string> receive(const Shape& shape, unsigned round) {

@@ -17,48 +17,54 @@ class VerbsSendRing {
   // Verbs has no request that sends nothing, so an unsignalled tail could never be reclaimed.
   // The last entry of every burst asks for a completion instead.
   static constexpr std::uint32_t kSignalEvery = 1;
-  static constexpr unsigned kInlineLeadIn = 0;
 
-  class Writer {
+ private:
+  struct alignas(64) Request {
+    ibv_send_wr work;
+    std::array<ibv_sge, 1 + kMaxSendPieces> list;
+    std::array<std::uint8_t, kInlineLeadIn + kMaxInlinePayload> inlined;
+  };
+
+ public:
+  class Run {
    public:
+    // Joined here, because the provider calls memcpy() for each piece.
     [[gnu::always_inline]] void post_inline(ipoib::Route route, std::uint16_t ether_type,
                                             const std::uint8_t* payload,
                                             std::uint32_t length) noexcept {
-      const Piece piece{payload, length, 0};
-      add(route, ether_type, {&piece, 1}, IBV_SEND_INLINE);
+      Request& request = *request_;
+      std::memcpy(request.inlined.data(), payload - kInlineLeadIn, request.inlined.size());
+      std::uint8_t* const header = &request.inlined[kInlineLeadIn - kIpoibHeaderSize];
+      finish(route, ether_type, header, kIpoibHeaderSize + length, 1, IBV_SEND_INLINE);
     }
 
+    // Verbs cannot mix inline data and pointers, so the header comes from registered memory.
     [[gnu::always_inline]] void post(ipoib::Route route, std::uint16_t ether_type,
                                      std::span<const Piece> pieces) noexcept {
-      add(route, ether_type, pieces, 0);
+      std::ranges::transform(pieces, &request_->list[1], to_sge);
+      finish(route, ether_type, header_, kIpoibHeaderSize, 1 + pieces.size(), 0);
     }
-
-    [[nodiscard]] std::uint32_t next() const noexcept { return next_; }
 
    private:
     friend VerbsSendRing;
 
-    [[gnu::always_inline]] void add(ipoib::Route route, std::uint16_t ether_type,
-                                    std::span<const Piece> pieces, unsigned flags) noexcept {
-      if (waiting_ == kMaxBatch) [[unlikely]] {
-        ring_->submit(std::exchange(waiting_, 0), next_, 0);
-      }
-      Request& request = ring_->requests_[waiting_++];
-      // Verbs cannot mix inline data and pointers, so the header comes from registered memory.
-      std::uint8_t* header = ring_->headers_ + (next_++ & ring_->mask_) * kIpoibHeaderSize;
-      store_be<std::uint32_t>(header, std::uint32_t{ether_type} << 16);
+    [[gnu::always_inline]] void finish(ipoib::Route route, std::uint16_t ether_type,
+                                       std::uint8_t* header, std::uint32_t length,
+                                       std::size_t pieces, unsigned flags) noexcept {
+      Request& request = *request_++;
+      header_ += kIpoibHeaderSize;
+      request.work.wr.ud = {addresses_->view_of(route).handle, Addresses::qpn_of(route), qkey_};
+      store_ipoib_header(header, ether_type);
       request.list[0].addr = reinterpret_cast<std::uintptr_t>(header);
-      std::ranges::transform(pieces, &request.list[1], to_sge);
-      request.work.num_sge = static_cast<int>(1 + pieces.size());
+      request.list[0].length = length;
+      request.work.num_sge = static_cast<int>(pieces);
       request.work.send_flags = flags;
-      request.work.wr.ud = {ring_->addresses_.view_of(route).handle, Addresses::qpn_of(route),
-                            qkey_};
     }
 
-    VerbsSendRing* ring_;
+    Request* request_;
+    std::uint8_t* header_;
+    const Addresses* addresses_;
     std::uint32_t qkey_;
-    std::uint32_t next_;
-    std::uint32_t waiting_;
   };
 
   VerbsSendRing(const QueueView& queue, const Addresses& addresses, CompletionFault& fault) noexcept
@@ -82,20 +88,29 @@ class VerbsSendRing {
   VerbsSendRing(const VerbsSendRing&) = delete;
 
   [[nodiscard]] std::uint32_t max_inline() const noexcept { return max_inline_; }
-  [[nodiscard]] std::uint32_t posted() const noexcept { return posted_; }
+  [[nodiscard]] std::uint32_t written() const noexcept { return written_; }
 
-  [[nodiscard]] Writer writer() noexcept {
-    Writer writer;
-    writer.ring_ = this;
-    writer.qkey_ = raw(addresses_.qkey());
-    writer.next_ = posted_;
-    writer.waiting_ = 0;
-    return writer;
+  [[nodiscard]] std::uint32_t longest_run() const noexcept {
+    return std::min(kMaxBatch - waiting_ % kMaxBatch, (~written_ & mask_) + 1);
+  }
+  [[nodiscard]] Run begin_run() noexcept {
+    if (waiting_ == kMaxBatch) [[unlikely]] {
+      submit(true);  // Signalled, since the run may turn out to be empty.
+    }
+    Run run;
+    run.request_ = &requests_[waiting_];
+    run.header_ = headers_ + (written_ & mask_) * kIpoibHeaderSize;
+    run.addresses_ = &addresses_;
+    run.qkey_ = raw(addresses_.qkey());
+    return run;
+  }
+  void end_run(std::uint32_t entries) noexcept {
+    written_ += entries;
+    waiting_ += entries;
   }
 
-  void commit(const Writer& writer, bool signal) noexcept {
-    posted_ = writer.next_;
-    submit(writer.waiting_, posted_, signal ? IBV_SEND_SIGNALED : 0);
+  void commit(bool signal) noexcept {
+    if (waiting_ != 0) submit(signal);
   }
 
   [[nodiscard]] std::uint32_t completed() noexcept {
@@ -117,15 +132,10 @@ class VerbsSendRing {
   }
 
  private:
-  struct alignas(64) Request {
-    ibv_send_wr work;
-    std::array<ibv_sge, 1 + kMaxSendPieces> list;
-  };
-
-  void submit(std::uint32_t count, std::uint32_t end, unsigned last_flags) noexcept {
-    ibv_send_wr& last = requests_[count - 1].work;
-    last.wr_id = end;
-    last.send_flags |= last_flags;
+  void submit(bool signal) noexcept {
+    ibv_send_wr& last = requests_[std::exchange(waiting_, 0) - 1].work;
+    last.wr_id = written_;
+    if (signal) last.send_flags |= IBV_SEND_SIGNALED;
     ibv_send_wr* const rest = std::exchange(last.next, nullptr);
     ibv_send_wr* refused = nullptr;
     if (const int error = ibv_post_send(qp_, &requests_[0].work, &refused)) [[unlikely]] {
@@ -141,7 +151,8 @@ class VerbsSendRing {
   CompletionFault& fault_;
   std::uint32_t mask_;
   std::uint32_t max_inline_;
-  std::uint32_t posted_ = 0;
+  std::uint32_t written_ = 0;
+  std::uint32_t waiting_ = 0;  // Written, but not given to the provider yet.
   std::uint32_t completed_ = 0;
   std::array<Request, kMaxBatch> requests_{};
 };
@@ -150,13 +161,13 @@ class VerbsReceiveRing {
  public:
   class Batch {
    public:
-    [[nodiscard]] Completion completion(unsigned index) const noexcept {
+    [[nodiscard]] Completion completion(std::size_t index) const noexcept {
       const ibv_wc& completion = ring_->completions_[index];
       return {completion.byte_len, Lid{completion.slid}, Qpn{completion.src_qp},
               (completion.wc_flags & IBV_WC_GRH) != 0};
     }
 
-    void set_address(unsigned index, unsigned piece, const void* data) const noexcept {
+    void set_address(std::size_t index, unsigned piece, const void* data) const noexcept {
       ring_->requests_[index].list[piece].addr = reinterpret_cast<std::uintptr_t>(data);
     }
     void set_lkey(unsigned index, unsigned piece, std::uint32_t lkey) const noexcept {
