@@ -12,6 +12,12 @@ constexpr Outbound kHandOver{};
 
 Outbound dropped(Drop reason) noexcept { return {{}, 0, {}, Outbound::Verdict::drop, reason}; }
 
+// Multicast, or with the first byte of a MAC that we make up.
+bool may_have_meaning(Mac mac) noexcept {
+  const std::uint64_t first = raw(mac) >> 40;
+  return is_multicast(mac) || first == 0x06 || first == 0x0a || first == 0x0e;
+}
+
 Outbound sent_by(std::uint64_t route, std::uint32_t limit, const IpPacket& packet) noexcept {
   if (packet.length > limit) return dropped(Drop::over_path_mtu);
   return {Route{route}, packet.length, packet.type(), Outbound::Verdict::send};
@@ -24,9 +30,22 @@ Outbound FastPath::outbound_in_full(const std::uint8_t* frame,
   if (length < kEthernetHeaderSize) return dropped(Drop::too_short);
   const EtherType type{load_be<std::uint16_t>(frame + kEtherTypeAt)};
   const std::uint32_t available = length - kEthernetHeaderSize;
+  const std::uint8_t* const ip = frame + kEthernetHeaderSize;
+  const Mac destination = load_mac(frame);
+  // A shortcut for all that testpmd and l2fwd send: plain IPv4, with a MAC that names nobody.
+  if (available - kShortestPlain <= kLongestPayload - kShortestPlain &&
+      !may_have_meaning(destination) &&
+      plain_family(frame + kEtherTypeAt, ip, available, kDhcpServerPort) == Family::ipv4 &&
+      config_.gateways.empty() && destination != own_mac()) {
+    const Mac neighbour = ipv4_neighbour_mac(load_be<std::uint32_t>(ip + kIpv4DestinationAt));
+    if (std::uint64_t route = 0; routes_.find_at_once(raw(neighbour) << 16, available, route)) {
+      return {Route{route}, available, type, Outbound::Verdict::send};
+    }
+  }
+
   IpPacket packet;
   if (type != EtherType::arp) {
-    if (const auto fault = packet.parse(type, frame + kEthernetHeaderSize, available)) {
+    if (const auto fault = packet.parse(type, ip, available)) {
       return dropped(*fault);
     }
   }
@@ -35,7 +54,6 @@ Outbound FastPath::outbound_in_full(const std::uint8_t* frame,
   if (type == EtherType::arp || packet.is_nd() || packet.is_udp_to(kDhcpServerPort)) {
     return kHandOver;
   }
-  const Mac destination = load_mac(frame);
   if (is_multicast(destination)) return to_group(load_mac(frame + kMacSize), packet);
   if (destination == own_mac()) return dropped(Drop::reflected);
 
