@@ -35,6 +35,7 @@ void Translator::on_arp(ByteView payload, Lid slid) {
   if (!arp || !is_peer(arp->sender_hardware)) return;
   const LinkAddress& peer = arp->sender_hardware;
   const LinkAddress own = context_.own_address();
+  if (arp->sender == arp->target) groups_.recheck_all();
   const bool is_probe = arp->sender.is_unspecified();
   if (is_probe) {
     neighbours_.learn_stranger(peer, slid);
@@ -63,6 +64,7 @@ void Translator::on_nd(const NdMessage& message, Lid slid) {
   const auto link_address = message.link_address();
   if (link_address && !is_peer(*link_address)) return;
   const bool is_advertisement = message.type == NdType::advertisement;
+  if (is_advertisement && (message.flags & kNdSolicited) == 0) groups_.recheck_all();
   const bool is_hearsay = message.type == NdType::redirect;
   Neighbour* const known = neighbours_.find(subject);
   const bool heard_before = known && known->peer;

@@ -116,6 +116,16 @@ void Groups::recheck(const IpAddress& address) {
   if (found != groups_.end() && found->second.listeners == 0) on_trap(found->first);
 }
 
+void Groups::recheck_all() {
+  if (context_.now < next_recheck_) return;
+  next_recheck_ = context_.now + kFirstJoinRetry;
+  for (auto& entry : groups_) {
+    Group& group = entry.second;
+    if (group.listeners > 0 || !group.membership || group.request) continue;
+    schedule(group, std::max<Duration>(0s, group.asked + 1s - context_.now));
+  }
+}
+
 void Groups::flush(Group& group) {
   if (context_.now < group.settled) return flushes_due_.set(group.mgid, group.settled);
   const Route route = context_.link.route(group.membership->handle, kMulticastQpn);

@@ -26,6 +26,8 @@ class Groups {
   void send(const IpAddress& address, const Datagram& datagram);
   // A send-only membership ends without notice when the last listener leaves, so ask again.
   void recheck(const IpAddress& address);
+  // A host has come back, and may be the listener whose absence ended one of them.
+  void recheck_all();
 
   // Asks for every group soon, and twice more after that.
   void rejoin_all();
@@ -90,6 +92,7 @@ class Groups {
   std::map<RequestId, Request> requests_;  // Abandoned ones too.
   std::size_t in_flight_ = 0;
   Instant broadcast_due_ = kNever;  // Apart, so that it never waits behind other groups.
+  Instant next_recheck_;
   Timers<Gid> joins_due_;
   Timers<Gid> flushes_due_;
   std::set<Gid> unpublished_;

@@ -144,6 +144,22 @@ TEST_F(Multicast, GroupWithoutListenersIsQuietUntilOneComes) {
   EXPECT_EQ(host.group_state(group), "none");
 }
 
+TEST_F(Multicast, OnlyListenerThatComesBackAndAnnouncesItselfGetsTrafficAgain) {
+  Host& listener = subnet.add_host({"10.0.0.3/16"}, {.groups = {group}});
+  const auto arrives = [&] {
+    host.transmit(group_mac(group), udp(own4, group));
+    subnet.run();
+    return std::ranges::count(
+               listener.take_frames(),
+               ethernet(group_mac(group), Mac{0x0e7f'ff01'0001}, udp(own4, group))) == 1;
+  };
+  ASSERT_TRUE(arrives());
+  subnet.remove_member(mgid_of(group, subnet.pkey), listener.address.gid, JoinState::full);
+  listener.attach();
+  subnet.run(1s);
+  EXPECT_TRUE(arrives());
+}
+
 TEST_F(Multicast, TrapBringsALateListenerTrafficAtOnce) {
   for (int count = 0; count < 100; ++count) ASSERT_FALSE(reaches(peer, udp(own4, group)));
   peer.join(group);
