@@ -41,7 +41,7 @@ inline void echo(std::uint16_t port, unsigned packets, unsigned burst) {
 
 // As DPDK's examples size theirs: enough for both rings, with a cache.
 inline test::PoolOptions pool_for(const Workload& workload) {
-  return {.mbufs = 8 * workload.depth - 1, .cache = 256};
+  return {.mbufs = 8 * workload.depth - 1, .cache = 256, .packed = true};
 }
 
 inline test::PortOptions port_for(const Workload& workload) {

@@ -14,8 +14,12 @@ namespace ibpmd::test {
 
 Pool::Pool(const PoolOptions& options) {
   static std::atomic<unsigned> made{0};
-  pool_ = rte_pktmbuf_pool_create(fmt::format("test{}", made++).c_str(), options.mbufs,
-                                  options.cache, 0, options.buffer_size, SOCKET_ID_ANY);
+  rte_pktmbuf_pool_private sizes{};
+  sizes.mbuf_data_room_size = options.buffer_size;
+  pool_ = rte_mempool_create(fmt::format("test{}", made++).c_str(), options.mbufs,
+                             sizeof(rte_mbuf) + options.buffer_size, options.cache, sizeof sizes,
+                             rte_pktmbuf_pool_init, &sizes, rte_pktmbuf_init, nullptr,
+                             SOCKET_ID_ANY, options.packed ? RTE_MEMPOOL_F_NO_IOVA_CONTIG : 0);
   if (pool_ == nullptr) {
     throw std::runtime_error{fmt::format("creating a pool: {}", rte_strerror(rte_errno))};
   }

@@ -14,6 +14,9 @@ struct PoolOptions {
   unsigned mbufs = 4095;
   unsigned cache = 0;
   std::uint16_t buffer_size = RTE_MBUF_DEFAULT_BUF_SIZE;
+  // Back to back, as on hugepages. On small pages DPDK otherwise gives each mbuf a page, which puts
+  // every header in the same few cache sets.
+  bool packed = false;
 };
 
 // Declare it before the ports that use it. Its destructor fails the running test, or else the

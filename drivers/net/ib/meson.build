@@ -79,7 +79,8 @@ install_headers('rte_pmd_ib.h')
 
 # A constructor registers the driver and nothing need refer to it, so --as-needed would drop it.
 net_ib_dep = declare_dependency(link_with: net_ib_lib, include_directories: driver_include,
-  link_args: '-Wl,--undefined=rte_pmd_ib_get_info', dependencies: dpdk_dep)
+  link_args: '-Wl,--push-state,--no-as-needed,@0@,--pop-state'.format(net_ib_lib.full_path()),
+  dependencies: dpdk_dep)
 meson.override_dependency('ibpmd', declare_dependency(dependencies: [net_ib_dep, mad_dep]))
 
 import('pkgconfig').generate(name: 'ibpmd',
