@@ -34,7 +34,7 @@ class Sender:
         """Repeats a datagram until a frame port has it."""
         ending = f"{text}\n".encode()
         wait_until(lambda: self.send(address, text)
-                   or any(frame.endswith(ending) for frame in port.received), f"{text} to {address}")
+                   or any(frame.endswith(ending) for frame in port.received), text)
 
     def reach_socket(self, heard, address, text):
         wait_until(lambda: self.send(address, text) or text in heard(), f"{text} to {address}")
@@ -110,7 +110,7 @@ def test_groups_that_the_kernel_leaves_are_ours_again_within_the_rejoin_period(l
     linux.change("ip link set ib0 down",
                  undo=f"ip link set ib0 up; ip address add {on_link(LINUX)[1]} dev ib0")
     for mgid in MGIDS:
-        (left,) = wait_until(lambda: request_times(capture, DELETE, mgid, lid), f"a leave of {mgid}")
+        (left,) = wait_until(lambda: request_times(capture, DELETE, mgid, lid), f"leave of {mgid}")
         joins = wait_until(
             lambda: [time for time in request_times(capture, SET, mgid, lid) if time > left],
             f"our join of {mgid}")

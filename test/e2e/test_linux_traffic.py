@@ -159,7 +159,8 @@ def test_the_driver_routes_through_linux_as_its_gateway(lab, linux_router):
     port = lab.frame_port("h3", f"{ip_devargs(OURS)},gw={LINUX[4]},gw={LINUX[6]}")
     for version, request, reply in (4, 8, 0), (6, 128, 129):
         body = b"\0\1\0\1routed-%d" % version
-        port.send(frames.icmp(port.mac(), frames.ANY_MAC, OURS[version], FAR[version], request, body))
+        port.send(frames.icmp(port.mac(), frames.ANY_MAC, OURS[version], FAR[version], request,
+                              body))
         answer = frames.parse(port.expect(lambda frame: frame.endswith(body)))
         assert (answer.src, answer.payload[0]) == (FAR[version], reply)
 

@@ -28,8 +28,8 @@ def join_of(mgid):
 
 # Each message's layout, and the fields by which it is found.
 MESSAGES = {
-    "ARP request": (ARP, {**TO_GROUP, "Type": "08060000", "OPER": "0001", "TPA": packed(WITNESS[4])}),
-    "ARP reply": (ARP, {"Type": "08060000", "OPER": "0002", "TPA": packed(WITNESS[4])}),
+    "ARP request": (ARP, {**TO_GROUP, "OPER": "0001", "TPA": packed(WITNESS[4])}),
+    "ARP reply": (ARP, {"OPER": "0002", "TPA": packed(WITNESS[4])}),
     "solicitation": (ND, {**TO_GROUP, "ND.Type": "87", "Target": packed(WITNESS[6])}),
     "advertisement": (ND, {"ND.Type": "88", "IP.Destination": packed(WITNESS[6])}),
     "broadcast join": join_of(f"ff12:401b:{BLUE_PKEY:x}::ffff:ffff"),
@@ -98,7 +98,8 @@ def recorded(booted_guest):
         capture = lab.capture()
         port = lab.frame_port(LINUX_HOST, f"{BLUE},{ip_devargs(SUBJECT)},group={GROUP}")
         for version in 4, 6:
-            port.send(frames.udp(port.mac(), frames.ANY_MAC, SUBJECT[version], WITNESS[version], b""))
+            port.send(frames.udp(port.mac(), frames.ANY_MAC, SUBJECT[version], WITNESS[version],
+                                 b"question"))
             witness.expect(frames.carries(frames.UDP))
         return theirs, question_and_record(witness, capture, lid)
 

@@ -94,7 +94,8 @@ sources=$(cat "$here/build-image.sh" "$protocol" "$here"/vhca/* "$here"/inside/*
 [[ $(cat "$out/sources" 2>/dev/null) == "$sources" ]] && exit
 
 image=$(dependencies linux-image-amd64 '^linux-image-' || true)
-[[ $image ]] || fail "apt knows no linux-image-amd64: this needs Debian on x86-64, and apt-get update"
+[[ $image ]] ||
+    fail "apt knows no linux-image-amd64: this needs Debian on x86-64, and apt-get update"
 release=${image#linux-image-}
 debian=$out/linux-$release
 [[ -d $debian ]] || unpack_kernel

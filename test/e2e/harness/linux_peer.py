@@ -163,11 +163,8 @@ class Guest(Stack):
         return status, self._replies.read(size).decode(errors="replace")
 
     def start(self, command):
-        """Returns a function that ends the program early."""
         pid = int(self.sh(f"{command} >/dev/console 2>&1 & echo $!"))
-        ending = self.undo.enter_context(ExitStack())
-        ending.callback(self.sh, f"kill {pid} 2>&-; while [ -e /proc/{pid}/exe ]; do sleep .02; done")
-        return ending.close
+        self.undo.callback(self.wait, f"! kill {pid} || ! test -e /proc/{pid}/exe")
 
     def change(self, command, undo):
         self.sh(command)
