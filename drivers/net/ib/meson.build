@@ -24,6 +24,7 @@ driver_internal_dep = declare_dependency(
 
 driver_sources = offload_sources + files(
   'datapath/data_path.cpp',
+  'datapath/distributor.cpp',
   'datapath/gate.cpp',
   'datapath/handover.cpp',
   'datapath/poller.cpp',
@@ -65,7 +66,7 @@ driver_sources = offload_sources + files(
 net_ib_libs = both_libraries('rte_net_ib', driver_sources,
   dependencies: driver_internal_dep,
   # Most of the time to compile a file goes to DPDK's headers, so this takes a third as long.
-  override_options: ['unity=on', 'unity_size=9'],
+  override_options: ['unity=on', 'unity_size=10'],
   gnu_symbol_visibility: 'inlineshidden',
   # Never unloaded: DPDK keeps its callbacks, and an abandoned thread may still be running it.
   link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'version.map',

@@ -1,5 +1,6 @@
 #include "datapath/poller.hpp"
 
+#include "datapath/distributor.hpp"
 #include "datapath/received.hpp"
 #include "datapath/try_lock.hpp"
 #include "hca/mlx5_rings.hpp"
@@ -61,7 +62,6 @@ constexpr unsigned kPrefetchDistance = 6;
   rte_prefetch0(start + datagram_offset);
   rte_prefetch0(start + datagram_offset + RTE_CACHE_LINE_SIZE);
   rte_prefetch0(start);
-  rte_prefetch0(start + RTE_CACHE_LINE_MIN_SIZE);
 }
 
 // Whether a datagram needs no screening: it fits in one mbuf, and is data.
@@ -71,19 +71,6 @@ constexpr unsigned kPrefetchDistance = 6;
          (ipoib::holds_be16(datagram, RTE_ETHER_TYPE_IPV4) ||
           (ipoib::holds_be16(datagram, RTE_ETHER_TYPE_IPV6) && !ipoib::is_control(datagram)));
 }
-
-// The datagrams of a batch that go on to the queues, laid out as RSS takes them.
-struct Screened {
-  void set(std::size_t index, rte_mbuf* mbuf, const std::uint8_t* datagram, std::uint32_t length) {
-    mbufs[index] = mbuf;
-    datagrams[index] = datagram;
-    lengths[index] = length;
-  }
-
-  std::array<rte_mbuf*, kMaxBatch> mbufs;
-  std::array<const std::uint8_t*, kMaxBatch> datagrams;
-  std::array<std::uint32_t, kMaxBatch> lengths;
-};
 
 template <class Ring>
 class RingPoller final : public Poller {
@@ -102,8 +89,7 @@ class RingPoller final : public Poller {
         uniform_{mbufs_per_entry_ == 1 && setup.regions.size() == 1 &&
                  (rte_pktmbuf_priv_flags(pool_) & RTE_PKTMBUF_POOL_F_PINNED_EXT_BUF) == 0},
         may_skip_ring_{uniform_ && setup.queues.size() == 1},
-        queues_{setup.queues},
-        rss_{setup.rss},
+        distributor_{setup.queues, setup.rss, setup.counters},
         counters_{setup.counters},
         probe_token_{setup.probe_token},
         regions_{setup.regions},
@@ -123,7 +109,7 @@ class RingPoller final : public Poller {
 
   std::uint16_t receive(ReceiveQueue& queue, rte_mbuf** frames,
                         std::uint16_t room) noexcept override {
-    if (may_skip_ring_ && !rss_.enabled() && lock_.try_lock()) [[likely]] {
+    if (may_skip_ring_ && !distributor_.hashes() && lock_.try_lock()) [[likely]] {
       // What is in the ring came first. Only the lock's holder adds to it.
       const bool skip = rte_ring_empty(queue.ring.get()) != 0;
       const std::uint16_t count = skip ? receive_directly(queue, frames, room) : 0;
@@ -133,7 +119,8 @@ class RingPoller final : public Poller {
       }
     }
     // With one queue, polling ahead of the reader would only move the backlog into its ring.
-    if (queues_.size() > 1 || rte_ring_count(queue.ring.get()) < room) poll(Role::kApplication);
+    if (!distributor_.has_one_queue() || rte_ring_count(queue.ring.get()) < room)
+      poll(Role::kApplication);
     return queue.receive_from_ring(frames, room);
   }
 
@@ -249,8 +236,10 @@ class RingPoller final : public Poller {
     std::uint64_t bytes = 0;
     std::size_t index = 0;
     for (; index < batch.size; ++index) {
-      if (index + kPrefetchDistance < batch.size)
+      if (index + kPrefetchDistance < batch.size) {
         prefetch(mbufs[index + kPrefetchDistance], offset);
+      }
+      rte_mbuf_prefetch_part2(mbufs[index]);  // Sending and freeing read it.
       rte_mbuf* const mbuf = mbufs[index];
       const Completion completion = batch.completion(index);
       std::uint8_t* const datagram = reinterpret_cast<std::uint8_t*>(mbuf) + offset;
@@ -332,7 +321,7 @@ class RingPoller final : public Poller {
       }
     }
     finish(batch);
-    deliver(screened, count);
+    distributor_.deliver(screened, count);
     return batch.size;
   }
 
@@ -345,8 +334,9 @@ class RingPoller final : public Poller {
     const Rearm rearm = rearm_;
     const std::size_t offset = buffer_offset_ + kDatagramOffset;
     for (std::size_t index = first; index < batch.size; ++index) {
-      if (index + kPrefetchDistance < batch.size)
+      if (index + kPrefetchDistance < batch.size) {
         prefetch(mbufs[index + kPrefetchDistance], offset);
+      }
       rte_mbuf* const mbuf = mbufs[index];
       const Completion completion = batch.completion(index);
       const auto* const datagram = reinterpret_cast<const std::uint8_t*>(mbuf) + offset;
@@ -381,7 +371,7 @@ class RingPoller final : public Poller {
       point_at_slot(batch, index, next_);
     }
     finish(batch);
-    deliver(screened, count);
+    distributor_.deliver(screened, count);
   }
 
   [[nodiscard]] rte_mbuf* take_chain(rte_mbuf** slots, std::uint32_t length,
@@ -416,44 +406,6 @@ class RingPoller final : public Poller {
     }
   }
 
-  // Sorts a batch by queue, so that each ring is written once.
-  void deliver(Screened& screened, unsigned count) noexcept {
-    if (!rss_.enabled()) return enqueue(0, screened.mbufs.data(), count);
-    std::array<Rss::Hash, kMaxBatch> hashes;
-    rss_.hash_burst(screened.datagrams.data(), screened.lengths.data(), count, hashes.data());
-    std::array<std::array<rte_mbuf*, kMaxBatch>, kMaxQueues> bins;
-    std::array<rte_mbuf**, kMaxQueues> ends;
-    for (std::size_t queue = 0; queue < queues_.size(); ++queue) ends[queue] = bins[queue].data();
-    for (unsigned index = 0; index < count; ++index) {
-      rte_mbuf* const mbuf = screened.mbufs[index];
-      const Rss::Hash hash = hashes[index];
-      mbuf->hash.rss = hash.value;
-      if (hash.valid) [[likely]] {
-        mbuf->ol_flags = RTE_MBUF_F_RX_RSS_HASH;
-      }
-      *ends[rss_.queue_of(hash)]++ = mbuf;
-    }
-    for (std::size_t queue = 0; queue < queues_.size(); ++queue) {
-      enqueue(queue, bins[queue].data(), ends[queue] - bins[queue].data());
-    }
-  }
-
-  // A full ring loses its own packets, and holds up no other.
-  void enqueue(std::size_t index, rte_mbuf** mbufs, unsigned count) noexcept {
-    if (count == 0) return;
-    const ReceiveQueue& queue = *queues_[index];
-    const bool started = queue.started.load(std::memory_order_relaxed);
-    const unsigned queued =
-        started ? rte_ring_sp_enqueue_burst(queue.ring.get(), reinterpret_cast<void**>(mbufs),
-                                            count, nullptr)
-                : 0;
-    if (queued == count) [[likely]] {
-      return;
-    }
-    counters_[started ? Stat::kRxRingFull : Stat::kRxQueueStopped].add(count - queued);
-    rte_pktmbuf_free_bulk(mbufs + queued, count - queued);
-  }
-
   TryLock lock_;
   const DpdkArray<rte_mbuf*> slots_;
   rte_mempool* const pool_;
@@ -466,8 +418,7 @@ class RingPoller final : public Poller {
   // One mbuf for each entry, one key for all, and each buffer just after its mbuf.
   const bool uniform_;
   const bool may_skip_ring_;
-  const std::span<const std::unique_ptr<ReceiveQueue>> queues_;
-  const Rss& rss_;
+  Distributor distributor_;
   Counters& counters_;
   const std::uint64_t probe_token_;
   const std::vector<Region> regions_;  // In order of address.

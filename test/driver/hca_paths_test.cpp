@@ -1,0 +1,186 @@
+// The direct path and the verbs path are chosen as documented, and give the same results.
+#include <fmt/core.h>
+#include <gtest/gtest.h>
+#include <rte_pmd_ib.h>
+
+#include <random>
+
+#include "ibpmd/sim/control.h"
+#include "support/port.hpp"
+#include "support/subnet.hpp"
+
+namespace ibpmd::test {
+namespace {
+
+rte_pmd_ib_info info_of(const Port& port) {
+  rte_pmd_ib_info info{};
+  EXPECT_EQ(rte_pmd_ib_get_info(port.id(), &info), 0);
+  return info;
+}
+
+ibpmd_sim_counters adapter_counters() {
+  ibpmd_sim_counters counters{};
+  EXPECT_EQ(ibpmd_sim_read_counters(nullptr, &counters), 0);
+  return counters;
+}
+
+// The frame in up to five segments, cut anywhere.
+rte_mbuf* chain_of(const Pool& pool, const Frame& frame, std::mt19937& random) {
+  rte_mbuf* head = nullptr;
+  std::span<const std::uint8_t> rest{frame};
+  for (unsigned cuts = random() % 2 == 0 ? 0 : random() % 5; !rest.empty(); --cuts) {
+    const std::size_t length = cuts == 0 ? rest.size() : 1 + random() % rest.size();
+    rte_mbuf* segment = pool.mbuf(rest.first(length));
+    rest = rest.subspan(length);
+    if (head == nullptr) {
+      head = segment;
+    } else {
+      rte_pktmbuf_chain(head, segment);
+    }
+  }
+  return head;
+}
+
+struct Outcome {
+  std::vector<Frame> sent;
+  std::vector<Frame> received;
+  std::map<std::string, std::uint64_t> counters;
+};
+
+// Unicast and multicast over IPv4 and IPv6, of every size and shape, among frames that must be
+// dropped, in bursts of any length, round small rings many times.
+Outcome run_seeded_traffic(const std::string& path, unsigned seed) {
+  const Pool pool{{.cache = 64}};
+  const PortOptions small{.rx_descriptors = 256, .tx_descriptors = 64};
+  Port from{"id=1,ip=10.0.0.1/24,ip=fd00::1/64,path=" + path, pool, small};
+  Port to{"id=2,ip=10.0.0.2/24,ip=fd00::2/64,group=239.1.2.3,path=" + path, pool, small};
+  const std::array flows{
+      Flow{.from = "10.0.0.1", .to = "10.0.0.2", .to_mac = neighbour_mac("10.0.0.2")},
+      Flow{.from = "10.0.0.1", .to = "10.0.0.2"}, Flow{.from = "fd00::1", .to = "fd00::2"},
+      Flow{.from = "10.0.0.1", .to = "239.1.2.3", .to_mac = {1, 0, 0x5e, 1, 2, 3}}};
+  for (const Flow& flow : flows) {
+    establish(from, to, flow);
+    // Until then packets go by the service's QP, and could be overtaken by those of other flows.
+    EXPECT_TRUE(eventually([&] {
+      const std::uint64_t before = from.xstat("tx_handed_over");
+      from.send(udp_frame(flow, 0));
+      to.receive_udp(1);
+      return from.xstat("tx_handed_over") == before;
+    }));
+  }
+  rte_eth_xstats_reset(from.id());
+
+  Outcome outcome;
+  std::mt19937 random{seed};
+  for (unsigned burst = 0; burst < 60; ++burst) {
+    std::vector<rte_mbuf*> mbufs;
+    for (unsigned left = 1 + random() % 100; left > 0; --left) {
+      const std::size_t size = random() % 2 == 0 ? 46 + random() % 40 : 46 + random() % 2013;
+      Frame frame = udp_frame(flows[random() % flows.size()], outcome.sent.size(), size);
+      const unsigned defect = random() % 30;
+      if (defect == 0) frame[12] = 0x81;
+      if (defect == 1) frame.resize(1 + random() % 30);
+      if (defect > 1) outcome.sent.push_back(frame);
+      mbufs.push_back(chain_of(pool, frame, random));
+    }
+    from.send(mbufs);
+    for (Frame& frame : to.receive_udp(outcome.sent.size() - outcome.received.size())) {
+      outcome.received.push_back(std::move(frame));
+    }
+  }
+  for (const char* name : {"tx_good_packets", "tx_good_bytes", "tx_errors", "tx_ether_type",
+                           "tx_too_short", "tx_malformed", "tx_copied", "ib_resets"}) {
+    outcome.counters[name] = from.xstat(name);
+  }
+  return outcome;
+}
+
+TEST(HcaPaths, DeliverTheSameFramesAndCountTheSameDrops) {
+  for (const unsigned seed : {1, 2}) {
+    SCOPED_TRACE(fmt::format("seed {}", seed));
+    const Outcome direct = run_seeded_traffic("direct", seed);
+    const Outcome verbs = run_seeded_traffic("verbs", seed);
+    EXPECT_TRUE(direct.received == verbs.received);
+    EXPECT_EQ(direct.counters, verbs.counters);
+
+    ASSERT_EQ(direct.received.size(), direct.sent.size());
+    for (std::size_t index = 0; index < direct.sent.size(); ++index) {
+      const Frame& sent = direct.sent[index];
+      const Frame& received = direct.received[index];
+      ASSERT_TRUE(std::equal(sent.begin() + 12, sent.end(), received.begin() + 12, received.end()))
+          << "frame " << index;
+    }
+    EXPECT_GT(direct.counters.at("tx_copied"), 0U);
+    EXPECT_GT(direct.counters.at("tx_errors"), 0U);
+  }
+  EXPECT_EQ(adapter_counters().violations, 0U);
+}
+
+TEST(HcaPaths, SendCountersWrapAtSixteenBits) {
+  const Pool pool;
+  Port from{"id=1,ip=10.0.0.1/24,path=direct", pool};
+  Port to{"id=2,ip=10.0.0.2/24,path=direct", pool};
+  const Flow flow{.from = "10.0.0.1", .to = "10.0.0.2", .to_mac = neighbour_mac("10.0.0.2")};
+  establish(from, to, flow);
+  const std::vector<Frame> frames = udp_frames(flow, 251);
+  for (unsigned sent = 0; sent < 70'000; sent += frames.size()) {
+    from.send(frames);
+    ASSERT_EQ(to.receive_udp(frames.size()).size(), frames.size());
+  }
+  EXPECT_EQ(from.xstat("ib_resets") + to.xstat("ib_resets"), 0U);
+}
+
+TEST(HcaPaths, AutoTakesTheDirectPathOnMlx5) {
+  const Pool pool;
+  EXPECT_EQ(info_of(Port{"", pool}).path, RTE_PMD_IB_PATH_DIRECT);
+}
+
+TEST(HcaPaths, AFailedSelfCheckMeansVerbsOrNoStart) {
+  const Pool pool;
+  sim({"fault", "h1", "stall", "always"});
+  EXPECT_EQ(info_of(Port{"watchdog_ms=0", pool}).path, RTE_PMD_IB_PATH_VERBS);
+  Port insistent{"path=direct"};
+  insistent.configure(pool);
+  EXPECT_EQ(rte_eth_dev_start(insistent.id()), -ENOTSUP);
+  sim({"fault", "h1", "clear"});
+  EXPECT_EQ(rte_eth_dev_start(insistent.id()), 0);
+}
+
+TEST(HcaPaths, SingleQpSendsEverythingFromTheReceiveQp) {
+  for (const std::string path : {"direct", "verbs"}) {
+    const Pool pool;
+    Port single{"id=1,ip=10.0.0.1/24,single_qp=1,path=" + path, pool};
+    EXPECT_EQ(adapter_counters().qps, 1U);
+    rte_eth_dev_info info{};
+    rte_eth_dev_info_get(single.id(), &info);
+    EXPECT_EQ(info.max_tx_queues, 1);
+
+    Port other{"id=2,ip=10.0.0.2/24", pool};
+    single.send(udp_frames({.from = "10.0.0.1", .to = "10.0.0.2"}, 40));
+    EXPECT_EQ(intact_sequence(other.receive_udp(40).back()), 39U);
+    other.send(udp_frame({.from = "10.0.0.2", .to = "10.0.0.1"}, 7));
+    EXPECT_EQ(intact_sequence(single.receive_udp(1).front()), 7U);
+  }
+}
+
+TEST(HcaPaths, ADatagramLongerThanTheMbufIsCountedAndTheQueueLives) {
+  for (const std::string path : {"direct", "verbs"}) {
+    const Pool pool;
+    const Pool short_buffers{{.buffer_size = RTE_PKTMBUF_HEADROOM + 1600}};
+    Port from{"id=1,ip=10.0.0.1/24", pool};
+    Port to{"id=2,ip=10.0.0.2/24,path=" + path, short_buffers};
+    const Flow flow{.from = "10.0.0.1", .to = "10.0.0.2"};
+    establish(from, to, flow);
+    constexpr std::size_t kLongestThatFits = RTE_PKTMBUF_HEADROOM + 1600 - 112;
+    from.send(udp_frame(flow, 1, kLongestThatFits + 1));
+    from.send(udp_frame(flow, 2, kLongestThatFits));
+    EXPECT_EQ(intact_sequence(to.receive_udp(1).front()), 2U);
+    EXPECT_TRUE(eventually([&] { return to.poll(), to.xstat("rx_too_long") == 1; }));
+    EXPECT_EQ(to.xstat("ib_resets"), 0U);
+  }
+}
+
+}  // namespace
+}  // namespace ibpmd::test
+
+int main(int argc, char** argv) { return ibpmd::test::run_tests(argc, argv); }
