@@ -35,7 +35,7 @@ Outbound FastPath::outbound_in_full(const std::uint8_t* frame,
   // A shortcut for all that testpmd and l2fwd send: plain IPv4, with a MAC that names nobody.
   if (available - kShortestPlain <= kLongestPayload - kShortestPlain &&
       !may_have_meaning(destination) &&
-      plain_family(frame + kEtherTypeAt, ip, available, kDhcpServerPort) == Family::ipv4 &&
+      is_plain_ipv4(frame + kEtherTypeAt, ip, available, kDhcpServerPort) &&
       config_.gateways.empty() && destination != own_mac()) {
     const Mac neighbour = ipv4_neighbour_mac(load_be<std::uint32_t>(ip + kIpv4DestinationAt));
     if (std::uint64_t route = 0; routes_.find_at_once(raw(neighbour) << 16, available, route)) {
