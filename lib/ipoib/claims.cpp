@@ -61,6 +61,14 @@ void Claims::note_station(Mac mac) {
   update_receiver();
 }
 
+// A bond that falls back to its primary member sets no MAC, as both members have the bond's.
+void Claims::note_sending() {
+  if (context_.now < next_take_over_) return;
+  next_take_over_ = context_.now + 1s;
+  context_.partition->take_over(port_);
+  sync();
+}
+
 void Claims::on_link_change() {
   context_.partition->set_link(port_, context_.own_address(), context_.is_up());
   sync();

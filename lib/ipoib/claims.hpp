@@ -27,6 +27,8 @@ class Claims {
   [[nodiscard]] const Claim* find(const IpAddress& address) const;
   // The application has used this MAC for ARP, ND or DHCP.
   void note_station(Mac mac);
+  // The application sends through this port.
+  void note_sending();
   // `router` is absent when the message does not say.
   void claim(const IpAddress& address, Mac mac, std::optional<bool> router);
   // Another host says that it has the address. Returns whether to believe it.
@@ -57,6 +59,7 @@ class Claims {
   Partition::Port& port_;
   std::uint64_t version_ = 0;
   std::map<IpAddress, Claim> held_;
+  Instant next_take_over_;
   bool promiscuous_ = false;
   bool has_stations_ = false;  // Other MACs than ours are behind the port.
   std::map<IpAddress, unsigned> announcements_sent_;

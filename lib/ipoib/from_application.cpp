@@ -20,6 +20,7 @@ std::optional<Drop> Translator::send_frame(ByteView frame) {
   }
   if (payload.size() > kLongestPayload) return Drop::over_path_mtu;
   if (!context_.is_up()) return Drop::link_down;
+  claims_.note_sending();
   if (header.destination == claims_.mac()) return Drop::reflected;
   if (type == EtherType::arp) return send_arp(header, payload);
   return packet.is_nd() ? send_nd(header, packet) : send_ip(header, packet);

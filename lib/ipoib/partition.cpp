@@ -62,6 +62,11 @@ void Partition::set_mac(Port& port, Mac mac) {
   port.given = ++version_;
 }
 
+void Partition::take_over(Port& port) {
+  const std::scoped_lock lock{shared_->mutex};
+  if (port_with(port.mac) != &port) port.given = ++version_;
+}
+
 void Partition::set_link(Port& port, const LinkAddress& address, bool up) {
   const std::scoped_lock lock{shared_->mutex};
   port.address = address;

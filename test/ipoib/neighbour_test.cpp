@@ -287,6 +287,21 @@ TEST_F(Claiming, FloodOfClaimsIsBoundedAndSparesConfiguredAddresses) {
   EXPECT_EQ(host.sent, 4200);
 }
 
+TEST_F(Claiming, OfTwoPortsWithOneMacTheOneThatIsSentThroughTakesTheClaims) {
+  Registry process;
+  Host& primary = subnet.add_host({"10.0.1.1/16"}, {}, nullptr, &process);
+  Host& backup = subnet.add_host({}, {}, nullptr, &process);
+  primary.detach();
+  backup.interface.set_mac(primary.mac(), subnet.now);
+  primary.attach();
+  subnet.run(5s);
+  EXPECT_EQ(backup.interface.claims().size(), 1);
+  primary.transmit(kAnyMac, udp(ip("10.0.1.1"), peer4));
+  subnet.run();
+  EXPECT_TRUE(backup.interface.claims().empty());
+  EXPECT_EQ(peer.arps.back(), arp(1, bytes_of(primary.address), ip("10.0.1.1"), ip("10.0.1.1")));
+}
+
 // net_bonding gives the active member the bond's MAC, and the others their own.
 TEST_F(Claiming, BondFailsOverAndBack) {
   for (const bool has_own_mac : {false, true}) {
