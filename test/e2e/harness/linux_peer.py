@@ -217,6 +217,7 @@ def booted_guest():
 def linux(booted_guest, lab):
     """The guest, knowing no neighbour. `lab` runs its programs on the guest's subnet."""
     lab.subnet = booted_guest.subnet
+    lab.processes.append(booted_guest.console)  # So that a failure shows its log.
     booted_guest.sh("ip neighbour flush all; ip route flush cache; ip -6 route flush cache")
     with booted_guest.undo:
         yield booted_guest
