@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <rte_arp.h>
 #include <rte_ether.h>
+#include <rte_ip.h>
 
 #include <algorithm>
 #include <array>
@@ -18,6 +19,7 @@ namespace {
 // leaves the cache to the subject. Only a whole round coming back at once needs more.
 constexpr unsigned kSendBuffers = 2 * kBurst;
 constexpr std::size_t kIpoibHeader = 4;
+constexpr std::uint8_t kExperimentalProtocol = 253;
 
 // RFC 4391: hardware type 32, with addresses of 20 bytes.
 constexpr std::size_t kArpSize = 56;
@@ -39,8 +41,7 @@ FabricPeer::FabricPeer(const Workload& workload)
       traffic_{workload},
       endpoint_{{.device = kPeerDevice,
                  .depth = peer_depth(workload),
-                 .buffers = peer_depth(workload) + kSendBuffers}},
-      answered_(workload.neighbours) {
+                 .buffers = peer_depth(workload) + kSendBuffers}} {
   for (unsigned index = 1; index < peer_depth(workload); ++index) post_receive(index);
 }
 
@@ -89,6 +90,23 @@ void FabricPeer::send_arp(std::uint16_t operation, std::uint32_t from_ip) {
   send(RTE_ETHER_TYPE_ARP, arp);
 }
 
+void FabricPeer::send_greeting(std::uint32_t from_ip) {
+  rte_ipv4_hdr header{};
+  header.version_ihl = RTE_IPV4_VHL_DEF;
+  header.total_length = big_endian<std::uint16_t>(sizeof header);
+  header.time_to_live = 1;
+  header.next_proto_id = kExperimentalProtocol;
+  header.src_addr = big_endian(from_ip);
+  header.dst_addr = big_endian(kSubjectIp);
+  header.hdr_checksum = rte_ipv4_cksum(&header);
+  send(RTE_ETHER_TYPE_IPV4, {reinterpret_cast<const std::uint8_t*>(&header), sizeof header});
+}
+
+void FabricPeer::on_ipv4(ByteView packet) {
+  if (packet.size() != sizeof(rte_ipv4_hdr)) return traffic_.came_back(packet);
+  answered_.at(big_endian(load<rte_ipv4_hdr>(packet.data()).src_addr) - (kSubjectIp + 1)) = true;
+}
+
 void FabricPeer::on_arp(ByteView arp) {
   if (arp.size() < kArpSize) throw std::runtime_error{"a short ARP packet"};
   const auto target = load_be<std::uint32_t>(&arp[kArpTargetIp]);
@@ -114,7 +132,7 @@ void FabricPeer::exchange() {
                               completion.byte_len - kGrhSize};
       const auto header = load_be<std::uint32_t>(datagram.data());
       if (header == RTE_ETHER_TYPE_IPV4 << 16) {
-        traffic_.came_back(datagram.subspan(kIpoibHeader));
+        on_ipv4(datagram.subspan(kIpoibHeader));
       } else if (header == RTE_ETHER_TYPE_ARP << 16) {
         on_arp(datagram.subspan(kIpoibHeader));
       } else {
@@ -126,7 +144,14 @@ void FabricPeer::exchange() {
 }
 
 void FabricPeer::introduce_neighbours(const Work& run_subject) {
+  ask_from_each([this](std::uint32_t ip) { send_arp(RTE_ARP_OP_REQUEST, ip); }, run_subject);
+  ask_from_each([this](std::uint32_t ip) { send_greeting(ip); }, run_subject);
+}
+
+void FabricPeer::ask_from_each(const std::function<void(std::uint32_t)>& ask,
+                               const Work& run_subject) {
   constexpr unsigned kAtOnce = 64;
+  answered_.assign(workload_.neighbours, false);
   for (unsigned first = 0; first < workload_.neighbours; first += kAtOnce) {
     const unsigned end = std::min(first + kAtOnce, workload_.neighbours);
     const auto all_answered = [&] {
@@ -137,12 +162,12 @@ void FabricPeer::introduce_neighbours(const Work& run_subject) {
     };
     const auto ask_the_rest = [&] {
       for (unsigned neighbour = first; neighbour < end; ++neighbour) {
-        if (!answered_[neighbour]) send_arp(RTE_ARP_OP_REQUEST, kSubjectIp + 1 + neighbour);
+        if (!answered_[neighbour]) ask(kSubjectIp + 1 + neighbour);
       }
       return test::eventually(all_answered, std::chrono::milliseconds{100});
     };
     if (!test::eventually(ask_the_rest)) {
-      throw std::runtime_error{fmt::format("no ARP reply after {} neighbours", first)};
+      throw std::runtime_error{fmt::format("no answer after {} neighbours", first)};
     }
   }
 }

@@ -27,8 +27,8 @@ class FabricPeer {
   [[nodiscard]] UdAddress address() const { return endpoint_.address(); }
   void connect(const UdAddress& subject) { endpoint_.connect(subject); }
 
-  // Asks for the subject's address in the name of every neighbour, until each has its answer.
-  // They all have this one link address. `run_subject` lets the subject poll.
+  // In the name of every neighbour, asks for the subject's address and has one packet echoed, which
+  // resolves the path. They all have this one link address. `run_subject` lets the subject poll.
   void introduce_neighbours(const Work& run_subject);
 
   // As Subject::load and Subject::check. `run_subject` is for a round that is not complete.
@@ -38,6 +38,9 @@ class FabricPeer {
  private:
   void send(std::uint16_t ether_type, ByteView payload);
   void send_arp(std::uint16_t operation, std::uint32_t from_ip);
+  void send_greeting(std::uint32_t from_ip);
+  void ask_from_each(const std::function<void(std::uint32_t)>& ask, const Work& run_subject);
+  void on_ipv4(ByteView packet);
   void on_arp(ByteView arp);
   void post_receive(unsigned index);
   void exchange();

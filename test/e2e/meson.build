@@ -5,5 +5,5 @@ frame_port = executable('frame-port', 'frame_port.c',
 test('e2e', find_program('/usr/bin/python3'),
   args: ['-B', '-m', 'pytest', meson.current_source_dir(),
          '--junitxml=' + meson.current_build_dir() / 'results.xml'],
-  depends: [frame_port, ibpmd_perf, ibpmd_shell, test_needs], env: test_env,
+  depends: [frame_port, guest_plug, ibpmd_perf, ibpmd_shell, test_needs], env: test_env,
   suite: 'e2e', is_parallel: false, verbose: true, timeout: 1800)

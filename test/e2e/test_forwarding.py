@@ -60,7 +60,7 @@ def test_io_forwards_every_packet_from_one_port_to_another(lab, path):
     assert data_packets(middle, 0) == data_packets(receiver) == PACKETS
     packet = frames.parse(receiver.expect(frames.carries(frames.UDP)))
     assert (packet.src, packet.dst) == ("10.0.0.1", "10.0.1.3")
-    assert packet.src_mac == frames.neighbour_mac("10.0.1.2")
+    assert packet.dst_mac == receiver.mac()
 
 
 @pytest.mark.parametrize("mode", ["macswap", "5tswap"])

@@ -282,11 +282,7 @@ def test_a_virtual_function_works_without_qp0_or_issm_and_with_a_grh_on_everythi
     reaches(plain, function, GROUP)
 
 
-CHOSEN_BY_VERBS = pytest.mark.xfail(reason="the default port is chosen without trying its umad node")
-
-
-@pytest.mark.parametrize("trait", ["forbidden", pytest.param("no-umad", marks=CHOSEN_BY_VERBS),
-                                   pytest.param("umad-forbidden", marks=CHOSEN_BY_VERBS)])
+@pytest.mark.parametrize("trait", ["forbidden", "no-umad", "umad-forbidden"])
 def test_a_device_that_cannot_be_used_is_passed_over(lab, trait):
     subnet = lab.up("--set=h1:devices=2", f"--set=h1/mlx5_0:{trait}")
     reaches(start(lab, 1), start(lab, 2))

@@ -10,6 +10,7 @@
 
 #include "ibpmd/base/fd.hpp"
 #include "ibpmd/ib/text.hpp"
+#include "ibpmd/mad/umad.hpp"
 
 namespace ibpmd::driver::hca {
 namespace {
@@ -127,6 +128,7 @@ class Search {
                                name, port, port)});
         continue;
       }
+      if (!is_named() && !has_umad(name, port)) continue;
       active = attributes.state == IBV_PORT_ACTIVE;
       if (!active && (best_context || better)) continue;
       better = {.device = name,
@@ -141,6 +143,15 @@ class Search {
     best = *better;
     best_is_active = active;
     return true;
+  }
+
+  [[nodiscard]] bool is_named() const { return !choice_.device.empty() || choice_.guid; }
+
+  // Without it a port can join no group. A container may be given the nodes of only some ports.
+  bool has_umad(const std::string& name, std::uint8_t port) {
+    const auto umad = mad::UmadPort::open({.device = name, .port = port});
+    if (!umad) pass_over(umad.error());
+    return static_cast<bool>(umad);
   }
 
   void note(const std::string& what) { present_ += (present_.empty() ? "" : ", ") + what; }
