@@ -104,7 +104,8 @@ void FabricPeer::send_greeting(std::uint32_t from_ip) {
 
 void FabricPeer::on_ipv4(ByteView packet) {
   if (packet.size() != sizeof(rte_ipv4_hdr)) return traffic_.came_back(packet);
-  answered_.at(big_endian(load<rte_ipv4_hdr>(packet.data()).src_addr) - (kSubjectIp + 1)) = true;
+  answered_.at(big_endian(ibpmd::load<rte_ipv4_hdr>(packet.data()).src_addr) - (kSubjectIp + 1)) =
+      true;
 }
 
 void FabricPeer::on_arp(ByteView arp) {
