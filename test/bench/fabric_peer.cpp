@@ -146,6 +146,9 @@ void FabricPeer::exchange() {
 
 void FabricPeer::introduce_neighbours(const Work& run_subject) {
   ask_from_each([this](std::uint32_t ip) { send_arp(RTE_ARP_OP_REQUEST, ip); }, run_subject);
+}
+
+void FabricPeer::greet(const Work& run_subject) {
   ask_from_each([this](std::uint32_t ip) { send_greeting(ip); }, run_subject);
 }
 

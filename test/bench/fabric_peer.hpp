@@ -27,9 +27,11 @@ class FabricPeer {
   [[nodiscard]] UdAddress address() const { return endpoint_.address(); }
   void connect(const UdAddress& subject) { endpoint_.connect(subject); }
 
-  // In the name of every neighbour, asks for the subject's address and has one packet echoed, which
-  // resolves the path. They all have this one link address. `run_subject` lets the subject poll.
+  // In the name of every neighbour, asks for the subject's address. They all have this one link
+  // address. `run_subject` lets the subject poll.
   void introduce_neighbours(const Work& run_subject);
+  // Has one packet echoed to every neighbour.
+  void greet(const Work& run_subject);
 
   // As Subject::load and Subject::check. `run_subject` is for a round that is not complete.
   void load(const Work& between_bursts = [] {});

@@ -36,16 +36,26 @@ UdAddress address_of(const test::Port& port) {
   return {info.lid, info.qpn};
 }
 
-// A port that has met its peer. The devices run freely while it starts and stops.
+// Until no packet to a neighbour has to wait for the port's service any more.
+void acquaint(FabricPeer& peer, const test::Port& port, const FabricPeer::Work& run_subject) {
+  peer.connect(address_of(port));
+  peer.introduce_neighbours(run_subject);
+  const bool resolved = test::eventually([&] {
+    const std::uint64_t before = port.xstat("tx_handed_over");
+    peer.greet(run_subject);
+    return port.xstat("tx_handed_over") == before;
+  });
+  if (!resolved) throw std::runtime_error{"neighbours stay unresolved; " + port.describe()};
+}
+
+// A port and its peer. The devices run freely while it starts and stops.
 class IbSubject : public Subject {
  protected:
   IbSubject(const Workload& workload, const char* devargs, std::uint16_t queues)
       : workload_{workload},
         peer_{workload},
         pool_{pool_for(workload)},
-        port_{ib_devargs(devargs), pool_, ib_port_for(workload, queues)} {
-    peer_.connect(address_of(port_));
-  }
+        port_{ib_devargs(devargs), pool_, ib_port_for(workload, queues)} {}
 
   bool check_with(const FabricPeer::Work& run_subject) {
     try {
@@ -65,7 +75,7 @@ class IbSubject : public Subject {
 class InlinePoller final : public IbSubject {
  public:
   InlinePoller(const Workload& workload, const char* devargs) : IbSubject{workload, devargs, 1} {
-    peer_.introduce_neighbours([this] { forward(workload_.round); });
+    acquaint(peer_, port_, [this] { forward(workload_.round); });
   }
 
   void load() override {
@@ -93,7 +103,7 @@ class Pipeline final : public IbSubject {
       throw std::runtime_error{"the port has no poller service"};
     }
     rte_service_runstate_set(poller_, 1);
-    peer_.introduce_neighbours([this] { run_both(); });
+    acquaint(peer_, port_, [this] { run_both(); });
   }
 
   void load() override {
@@ -178,8 +188,7 @@ std::size_t net_ib_memory(unsigned neighbours) {
   const std::size_t before = allocated_bytes();
 
   const test::Port port{ib_devargs("path=direct"), pool, ib_port_for(workload, 1)};
-  peer.connect(address_of(port));
-  peer.introduce_neighbours([&] { echo(port.id(), workload.round, kBurst); });
+  acquaint(peer, port, [&] { echo(port.id(), workload.round, kBurst); });
   const std::size_t after = allocated_bytes();
 
   std::vector<rte_pmd_ib_neighbour> known(neighbours);
