@@ -26,8 +26,7 @@ test::PortOptions ib_port_for(const Workload& workload, std::uint16_t queues) {
 }
 
 std::string ib_devargs(const char* more) {
-  // A device that waits to be stepped looks stalled, and on a busy machine it can wait long.
-  return fmt::format("dev={},ip={},watchdog_ms=60000,{}", kSubjectDevice, kSubjectAddress, more);
+  return fmt::format("dev={},ip={},{}", kSubjectDevice, kSubjectAddress, more);
 }
 
 UdAddress address_of(const test::Port& port) {

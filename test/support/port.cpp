@@ -27,10 +27,20 @@ std::string free_name(const std::string& driver) {
   }
 }
 
+// On a busy machine the simulated adapter can be slow enough to look wedged or stalled.
+std::string with_patience(std::string devargs) {
+  for (const std::string key : {"command_ms=", "watchdog_ms="}) {
+    if (devargs.find(key) == std::string::npos)
+      devargs += (devargs.empty() ? "" : ",") + key + "60000";
+  }
+  return devargs;
+}
+
 }  // namespace
 
 Port::Port(const std::string& devargs, const std::string& driver) : name_{free_name(driver)} {
-  check(rte_eal_hotplug_add("vdev", name_.c_str(), devargs.c_str()), "probing");
+  const std::string arguments = driver == "net_ib" ? with_patience(devargs) : devargs;
+  check(rte_eal_hotplug_add("vdev", name_.c_str(), arguments.c_str()), "probing");
   check(rte_eth_dev_get_port_by_name(name_.c_str(), &id_), "finding the port");
   names_in_use.push_back(name_);
 }

@@ -10,8 +10,13 @@ from .wait import DEADLINE
 
 
 def net_ib(devargs="", index=0):
-    """The --vdev value for a net_ib port."""
-    return f"net_ib{index},{devargs}".rstrip(",")
+    """The --vdev value for a net_ib port.
+
+    On a busy machine the simulated adapter can be slow enough to look wedged or stalled, so the
+    driver waits a minute for it, unless `devargs` has deadlines of its own.
+    """
+    patience = [f"{key}=60000" for key in ("command_ms", "watchdog_ms") if key not in devargs]
+    return ",".join(filter(None, [f"net_ib{index}", devargs, *patience]))
 
 
 def eal_arguments(prefix, vdevs, lcores=2, memory=("--no-huge", "-m", "128")):

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <infiniband/mlx5dv.h>
+#include <rte_eal.h>
 
 #include <array>
 #include <cstdlib>
@@ -22,7 +23,8 @@ void prepare_libibverbs() {
   setenv("RDMAV_ALLOW_DISASSOC_DESTROY", "1", 0);
   // On older kernels a fork would otherwise leave the adapter writing to the child's pages.
   if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) {
-    setenv("RDMAV_HUGEPAGES_SAFE", "1", 0);
+    // This has libibverbs read /proc/self/smaps for every queue and region, so only if needed.
+    if (rte_eal_has_hugepages() != 0) setenv("RDMAV_HUGEPAGES_SAFE", "1", 0);
     ibv_fork_init();
   }
 }
