@@ -14,11 +14,12 @@ namespace {
 // running.
 void two_processes(benchmark::State& state) {
   constexpr unsigned kDepth = 4096, kDatagrams = 1'000'000;
+  const UdOptions options{.depth = kDepth, .slot = static_cast<uint32_t>(state.range(0)) + 64};
   const Subnet subnet("");
   std::atomic<uint32_t>&qpn = shared_number(), &arrived = shared_number();
   std::atomic<uint32_t>& microseconds = shared_number();
   const HostProcess receiver("h2", [&] {
-    UdPort port({.depth = kDepth});
+    UdPort port(options);
     port.post_receives(kDepth);
     for (qpn = port.qp->qp_num;;) {
       const size_t count = UdPort::poll(port.receive_cq).size();
@@ -29,7 +30,7 @@ void two_processes(benchmark::State& state) {
     return false;
   });
   const auto send = [&] {
-    UdPort port({.depth = kDepth});
+    UdPort port(options);
     port.aim({2, qpn});
     const Instant start = Clock::now();
     port.stream(kDatagrams, state.range(0));

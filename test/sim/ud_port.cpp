@@ -35,7 +35,9 @@ ibv_context* open_device(unsigned index) {
 }  // namespace
 
 UdPort::UdPort(const UdOptions& options)
-    : context(open_device(options.device)), options_(options), memory_(2 * options.depth * kSlot) {
+    : context(open_device(options.device)),
+      options_(options),
+      memory_(2 * options.depth * options.slot) {
   fcntl(context->async_fd, F_SETFL, O_NONBLOCK);
   const unsigned cq_depth = options.cq_depth ? options.cq_depth : 2 * options.depth;
   pd = made(ibv_alloc_pd(context), "PD");
@@ -86,11 +88,11 @@ ibv_qp_state UdPort::state() const {
   return attributes.qp_state;
 }
 
-void UdPort::post_receives(unsigned count, uint32_t size) {
+void UdPort::post_receives(unsigned count, std::optional<uint32_t> size) {
   for (; count > 0; --count) {
     const auto address =
-        reinterpret_cast<uintptr_t>(&memory_[receives_++ % options_.depth * kSlot]);
-    ibv_sge segment{address, size, mr->lkey};
+        reinterpret_cast<uintptr_t>(&memory_[receives_++ % options_.depth * options_.slot]);
+    ibv_sge segment{address, size.value_or(options_.slot), mr->lkey};
     ibv_recv_wr request{address, nullptr, &segment, 1}, *refused = nullptr;
     check_verb(ibv_post_recv(qp, &request, &refused), "post receive");
   }
@@ -107,7 +109,7 @@ void UdPort::aim(const Destination& to) {
 }
 
 void UdPort::send(std::string_view payload, unsigned flags) {
-  char* buffer = &memory_[(options_.depth + sends_++ % options_.depth) * kSlot];
+  char* buffer = &memory_[(options_.depth + sends_++ % options_.depth) * options_.slot];
   payload.copy(buffer, payload.size());
   send({reinterpret_cast<uintptr_t>(buffer), static_cast<uint32_t>(payload.size()), mr->lkey},
        flags);

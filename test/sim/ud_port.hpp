@@ -19,6 +19,7 @@ struct UdOptions {
   uint8_t port = 1;
   uint16_t pkey_index = 0;
   unsigned depth = 64;
+  uint32_t slot = kSlot;  // The size of each buffer.
   unsigned cq_depth = 0;  // Twice the depth unless given.
 };
 
@@ -40,7 +41,7 @@ class UdPort {
   [[nodiscard]] ibv_qp_state state() const;
 
   // Receive buffers are taken in turn, and a completion's wr_id is the buffer's address.
-  void post_receives(unsigned count, uint32_t size = kSlot);
+  void post_receives(unsigned count, std::optional<uint32_t> size = {});
   void aim(const Destination& to);
   void send(std::string_view payload, unsigned flags = IBV_SEND_SIGNALED);
   void send(ibv_sge segment, unsigned flags = IBV_SEND_SIGNALED);

@@ -7,6 +7,7 @@ namespace {
 
 constexpr uint32_t kControlledQKey = 0x80000000, kInlineSegment = 0x80000000;
 constexpr size_t kSegmentSize = 16;  // Length, key and address.
+constexpr unsigned kPrefetchAhead = 4;
 constexpr std::chrono::microseconds kDryPause{250};
 
 struct Transition {
@@ -213,9 +214,16 @@ Syndrome QueuePair::scatter(const Datagram& datagram) {
     grh.fill(0xdb);  // Undefined on hardware. Poison shows up a driver that reads it.
 
   const QpLayout& layout = setup_.layout;
-  const uint8_t* segment =
-      &layout
-           .receive_ring[receives_done_ * layout.receive_stride & (layout.receive_ring.size() - 1)];
+  const auto request = [&](uint64_t number) {
+    return &layout.receive_ring[number * layout.receive_stride & (layout.receive_ring.size() - 1)];
+  };
+  // Waiting for a cold buffer would be most of the cost of a small datagram.
+  if (static_cast<uint16_t>(receives_posted_ - receives_done_) > kPrefetchAhead) {
+    const auto later = load_be<uint64_t>(request(receives_done_ + kPrefetchAhead) + 8);
+    for (const size_t offset : {0, 64, 128})
+      __builtin_prefetch(reinterpret_cast<const void*>(later + offset), 1);
+  }
+  const uint8_t* segment = request(receives_done_);
   ByteView head = grh, tail = datagram.payload;
   for (const uint8_t* end = segment + layout.receive_stride;
        segment != end && load_be<uint32_t>(segment + 4) != kEndOfListKey; segment += kSegmentSize) {

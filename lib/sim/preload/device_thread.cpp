@@ -21,7 +21,7 @@ constexpr Duration kWakeOnArrivalAfter = 150us;
 
 // The longer the queues have been quiet, the longer a send may wait for the adapter to notice it.
 Duration nap_after(Duration quiet) {
-  return std::clamp<Duration>(quiet / 2, kShortestNap, quiet < 2s ? 1ms : 5ms);
+  return std::clamp<Duration>(quiet / 2, kShortestNap, std::clamp<Duration>(quiet / 64, 1ms, 10ms));
 }
 
 }  // namespace

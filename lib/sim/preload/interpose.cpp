@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 
 #include <cstdarg>
 #include <cstdio>
@@ -139,6 +140,15 @@ int statx(int folder, const char* path, int flags, unsigned mask, struct statx* 
   if (sim::is_redirected(path)) flags &= ~AT_SYMLINK_NOFOLLOW;
   return sim::with_path(path,
                         [=](auto* at) { return NEXT(statx)(folder, at, flags, mask, status); });
+}
+
+// `ls -l` asks, and complains if the path is not there.
+ssize_t getxattr(const char* path, const char* name, void* value, size_t size) noexcept {
+  return sim::with_path(path, [=](auto* at) { return NEXT(getxattr)(at, name, value, size); });
+}
+
+ssize_t lgetxattr(const char* path, const char* name, void* value, size_t size) noexcept {
+  return sim::with_path(path, [=](auto* at) { return NEXT(lgetxattr)(at, name, value, size); });
 }
 
 int access(const char* path, int mode) noexcept {
