@@ -69,19 +69,59 @@ void Sysfs::publish(Host& host) const {
   fs::create_directories(root + "/sys/class/infiniband");
   FolderWriter(root + "/sys/class/infiniband_mad").add("abi_version", "5\n");
   FolderWriter(root + "/sys/class/infiniband_verbs").add("abi_version", "6\n");
-  for (const Device& device : host.devices)
+  for (const Device& device : host.devices) {
+    write_device(device);
     if (device.health != Health::kRemoved) add(device);
+  }
 }
 
-std::string Sysfs::device_folder(const Device& device) const {
-  return folder_ + device.host.name + "/sys/class/infiniband/" + device.name;
+// A device's files are written once, out of sight, and from then on only moved: a reset is quick.
+std::string Sysfs::spare_folder(const Device& device) const {
+  return fmt::format("{}{}/unregistered/{}/", folder_, device.host.name, device.number);
+}
+
+std::vector<std::pair<std::string, std::string>> Sysfs::places(const Device& device) const {
+  const std::string root = folder_ + device.host.name, spare = spare_folder(device);
+  std::vector<std::pair<std::string, std::string>> found{
+      {spare + "device", root + "/sys/class/infiniband/" + device.name}};
+  const auto place_node = [&](const char* class_name, const char* kind, unsigned number,
+                              bool exists) {
+    const std::string node = kind + std::to_string(number);
+    found.emplace_back(spare + node, fmt::format("{}/sys/class/{}/{}", root, class_name, node));
+    // As in a container that was not given the node, sysfs lists it even if it does not exist.
+    if (exists) found.emplace_back(spare + node + ".dev", root + "/dev/infiniband/" + node);
+  };
+  for (const HostPort& port : device.ports) {
+    place_node("infiniband_mad", "umad", port.index_in_host(), !port.traits.no_umad);
+    place_node("infiniband_mad", "issm", port.index_in_host(), port.has_issm());
+  }
+  if (!device.node.is_switch()) place_node("infiniband_verbs", "uverbs", device.number, true);
+  return found;
 }
 
 void Sysfs::add(const Device& device) const {
   if (!device.host.has_sysfs) return;
+  // libibverbs tells a new device from one that it has cached by this time alone.
+  const std::array<timespec, 2> times{{{0, UTIME_OMIT}, {time(nullptr), device.incarnation}}};
+  utimensat(AT_FDCWD, (spare_folder(device) + "device").c_str(), times.data(), 0);
+  // Every node's ibdev is a link to this.
+  const std::string name_file = spare_folder(device) + "ibdev";
+  if (read_text(name_file) != device.name + "\n") write_text(name_file, device.name + "\n");
+  for (const auto& [spare, shown] : places(device)) fs::rename(spare, shown);
+}
+
+void Sysfs::remove(const Device& device) const {
+  if (!device.host.has_sysfs) return;
+  auto moves = places(device);
+  std::reverse(moves.begin(), moves.end());
+  for (const auto& [spare, shown] : moves) fs::rename(shown, spare);
+}
+
+void Sysfs::write_device(const Device& device) const {
   const Node& node = device.node;
   const bool is_mlx5 = hca_ == Hca::kMlx5;
-  const std::string folder = device_folder(device);
+  const std::string folder = spare_folder(device) + "device";
+  FolderWriter(spare_folder(device)).add("ibdev", device.name + "\n");
   FolderWriter(folder)
       .add("node_type", node.is_switch() ? "2: switch\n" : "1: CA\n")
       .add("node_desc", node.name + "\n")
@@ -96,22 +136,19 @@ void Sysfs::add(const Device& device) const {
       .add("modalias", fmt::format("pci:v000015B3d0000{}sv000015B3sd00000001bc02sc07i00\n",
                                    is_mlx5 ? "1017" : "1003"))
       .add("numa_node", "-1\n");
-  for (const HostPort& port : device.ports) add_port(port);
+  for (const HostPort& port : device.ports) write_port(port);
 
-  // libibverbs tells a new device from one that it has cached by this time alone.
-  const std::array<timespec, 2> times{{{0, UTIME_OMIT}, {time(nullptr), device.incarnation}}};
-  utimensat(AT_FDCWD, folder.c_str(), times.data(), 0);
   if (node.is_switch()) return;
   const std::string uverbs = fmt::format("uverbs{}", device.number);
-  FolderWriter(folder_ + device.host.name + "/sys/class/infiniband_verbs/" + uverbs)
+  FolderWriter(spare_folder(device) + uverbs)
       .add("abi_version", is_mlx5 ? "1\n" : "4\n")
       .add("dev", "0:0\n");  // With this number the library accepts any character device.
-  add_node(device, "infiniband_verbs", uverbs, device.has(&PortTraits::forbidden));
+  write_node(device, uverbs, device.has(&PortTraits::forbidden));
 }
 
-void Sysfs::add_port(const HostPort& port) const {
+void Sysfs::write_port(const HostPort& port) const {
   const std::string folder =
-      fmt::format("{}/ports/{}", device_folder(port.device), port.port.number);
+      fmt::format("{}device/ports/{}", spare_folder(port.device), port.port.number);
   FolderWriter files(folder);
   files.add("link_layer", port.traits.ethernet ? "Ethernet\n" : "InfiniBand\n");
   for (const char* name :
@@ -131,47 +168,31 @@ void Sysfs::add_port(const HostPort& port) const {
 
   for (const std::string kind : {"umad", "issm"}) {
     const std::string node = kind + std::to_string(port.index_in_host());
-    FolderWriter(folder_ + port.device.host.name + "/sys/class/infiniband_mad/" + node)
+    FolderWriter(spare_folder(port.device) + node)
         .add("port", fmt::format("{}\n", port.port.number));
-    add_node(port.device, "infiniband_mad", node, port.traits.umad_forbidden);
-    // As in a container that was not given the node: sysfs still lists it.
-    if (kind == "umad" ? port.traits.no_umad : !port.has_issm())
-      fs::remove(folder_ + port.device.host.name + "/dev/infiniband/" + node);
+    write_node(port.device, node, port.traits.umad_forbidden);
   }
 }
 
-void Sysfs::add_node(const Device& device, const std::string& class_name, const std::string& node,
-                     bool forbidden) const {
-  const std::string root = folder_ + device.host.name;
-  const std::string path = root + "/dev/infiniband/" + node;
-  write_text(fmt::format("{}/sys/class/{}/{}/ibdev", root, class_name, node), device.name + "\n");
+void Sysfs::write_node(const Device& device, const std::string& node, bool forbidden) const {
+  const std::string path = spare_folder(device) + node;
+  fs::create_hard_link(spare_folder(device) + "ibdev", path + "/ibdev");
   if (forbidden)
-    mknod(path.c_str(), S_IFREG, 0);
+    mknod((path + ".dev").c_str(), S_IFREG, 0);
   else
-    fs::create_symlink("/dev/null", path);
-}
-
-void Sysfs::remove(const Device& device) const {
-  if (!device.host.has_sysfs) return;
-  const auto remove_node = [root = folder_ + device.host.name](const char* class_name,
-                                                               const char* kind, unsigned number) {
-    fs::remove(fmt::format("{}/dev/infiniband/{}{}", root, kind, number));
-    fs::remove_all(fmt::format("{}/sys/class/{}/{}{}", root, class_name, kind, number));
-  };
-  remove_node("infiniband_verbs", "uverbs", device.number);
-  for (const HostPort& port : device.ports)
-    for (const char* kind : {"umad", "issm"})
-      remove_node("infiniband_mad", kind, port.index_in_host());
-  fs::remove_all(device_folder(device));
+    fs::create_symlink("/dev/null", path + ".dev");
 }
 
 void Sysfs::update_tables(const HostPort& port, const HostPort::Watched& before) const {
-  if (!port.device.host.has_sysfs || port.device.health == Health::kRemoved) return;
+  if (!port.device.host.has_sysfs) return;
   // A reader must never see half a file, nor a stray name in a folder that it scans.
   const auto replace = [&](const char* table, unsigned index, const std::string& text) {
     write_text(folder_ + "draft", text);
-    fs::rename(folder_ + "draft", fmt::format("{}/ports/{}/{}/{}", device_folder(port.device),
-                                              port.port.number, table, index));
+    const auto [spare, shown] = places(port.device).front();
+    fs::rename(
+        folder_ + "draft",
+        fmt::format("{}/ports/{}/{}/{}", port.device.health == Health::kRemoved ? spare : shown,
+                    port.port.number, table, index));
   };
   for (unsigned index = 0; index < kGidsPerPort; ++index)
     if (port.port.gid(index) != before.gids[index])

@@ -21,10 +21,12 @@ class Sysfs {
                                                    const Tallies& tallies);
 
  private:
-  [[nodiscard]] std::string device_folder(const Device& device) const;
-  void add_port(const HostPort& port) const;
-  void add_node(const Device& device, const std::string& class_name, const std::string& node,
-                bool forbidden) const;
+  [[nodiscard]] std::string spare_folder(const Device& device) const;
+  // Where each of its folders and nodes is while it is unregistered, and while it is registered.
+  [[nodiscard]] std::vector<std::pair<std::string, std::string>> places(const Device& device) const;
+  void write_device(const Device& device) const;
+  void write_port(const HostPort& port) const;
+  void write_node(const Device& device, const std::string& node, bool forbidden) const;
 
   std::string folder_;
   Hca hca_;

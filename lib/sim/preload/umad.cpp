@@ -92,7 +92,8 @@ class UmadNode : public File {
     const auto header = object_from<ib_user_mad_hdr>(bytes);
     const ByteView mad = bytes.subspan(sizeof header);
     if (mad::is_response(mad) || pending_.contains(transaction_of(bytes))) return false;
-    if (header.timeout_ms != 0 || rmpp::is_active(mad)) pending_.insert(transaction_of(bytes));
+    if (header.timeout_ms != 0 || (rmpp::is_active(mad) && get(mad, rmpp::kType) == rmpp::kData))
+      pending_.insert(transaction_of(bytes));
     may_post_ = pending_.size() < kMaxRemembered;
     return header.id < agents_.size() && agents_[header.id] && !header.grh_present &&
            mad.size() == mad::kSize &&
