@@ -1,7 +1,7 @@
 """lint_cpp.py BUILD FILE...: runs clang-tidy on C and C++ sources, and the headers that they use.
 
 Most of clang-tidy's time goes on library headers, so BUILD should be a unity build: it then reads
-them once for each target. A source that no target builds borrows the flags of its nearest one.
+them once for each target. Examples and fuzz targets, which no target builds, are read alone.
 """
 
 import json
@@ -46,24 +46,34 @@ def sources_in(unit: Path) -> set[Path]:
     return {Path(name).resolve() for name in re.findall(r"#include<(.+)>", unit.read_text())}
 
 
-def units_for(build: Path, sources: set[Path]) -> list[Path]:
-    """Translation units that cover `sources`, the largest first so that workers end together."""
+def flags_for_unbuilt(source: Path) -> list[str]:
+    dpdk = subprocess.check_output(["pkg-config", "--cflags", "libdpdk"], text=True).split()
+    return [
+        "-std=gnu11" if source.suffix == ".c" else "-std=c++20",
+        "-DALLOW_EXPERIMENTAL_API",
+        *(f"-I{ROOT / folder}" for folder in ("include", "test", "drivers/net/ib")),
+        *(re.sub("^-I", "-isystem", flag) for flag in dpdk),
+    ]
+
+
+def jobs_for(build: Path, sources: set[Path]) -> list[list[str]]:
+    """Arguments for runs that cover `sources`, the largest first so that workers end together."""
     entries = json.loads((build / "compile_commands.json").read_text())
     built = {Path(entry["directory"], entry["file"]).resolve() for entry in entries}
     contents = {unit: sources_in(unit) for unit in built if unit.exists()}
-    units, left = [], set(sources)
+    jobs, left = [], set(sources)
     for unit in sorted(contents, key=lambda unit: (-len(contents[unit]), unit)):
         if contents[unit] & left:
-            units.append(unit)
+            jobs.append([str(unit), "-p", str(build)])
             left -= contents[unit]
-    return units + sorted(left)
+    return jobs + [[str(source), "--", *flags_for_unbuilt(source)] for source in sorted(left)]
 
 
-def check(build: Path, unit: Path) -> bool:
+def check(job: list[str]) -> bool:
     start = time.monotonic()
-    result = tidy("-p", build, unit)
+    result = tidy(*job)
     findings = result.stdout + result.stderr if result.returncode != 0 else ""
-    print(f"{time.monotonic() - start:4.0f} s  {unit.name}\n{findings}", end="", flush=True)
+    print(f"{time.monotonic() - start:4.0f} s  {Path(job[0]).name}\n{findings}", end="", flush=True)
     return result.returncode == 0
 
 
@@ -72,7 +82,7 @@ def main(build: Path, sources: set[Path]) -> int:
         print("clang-tidy missed a planted flaw: check HeaderFilterRegex in .clang-tidy")
         return 1
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        clean = list(pool.map(lambda unit: check(build, unit), units_for(build, sources)))
+        clean = list(pool.map(check, jobs_for(build, sources)))
     return 0 if clean and all(clean) else 1
 
 

@@ -61,9 +61,10 @@ def print_targets(report: Report, out: TextIO) -> None:
         met = ratio >= target.limit if target.bound == "at least" else ratio <= target.limit
         figures = f"{value:.4g} / {base:.4g}" if target.against else ""
         goal = f"{target.bound} {target.limit:g}"
-        rows.append(f"{target.title:58}{figures:>18}{ratio:8.2f}  {goal:14}{'met' if met else 'MISSED'}")
+        verdict = "met" if met else "MISSED"
+        rows.append(f"{target.title:60}{figures:>16}{ratio:8.2f}  {goal:14}{verdict}")
     if rows:
-        print(f"\n{'':58}{'medians':>18}{'result':>8}  target", *rows, sep="\n", file=out)
+        print(f"\n{'':60}{'medians':>16}{'result':>8}  target", *rows, sep="\n", file=out)
 
 
 def run_program(program: dict[str, Any], flags: list[str], report: Report) -> bool:
@@ -92,7 +93,8 @@ def run_program(program: dict[str, Any], flags: list[str], report: Report) -> bo
             return False
     report.setdefault("context", part["context"])
     report["benchmarks"] += part["benchmarks"]
-    return child.returncode == 0 and not any(run.get("error_occurred") for run in part["benchmarks"])
+    errors = any(run.get("error_occurred") for run in part["benchmarks"])
+    return child.returncode == 0 and not errors
 
 
 def main() -> int:

@@ -5,15 +5,12 @@ in their reports.
 """
 
 import json
-import re
 import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
-
-REPORT_OPTION = re.compile(r"--(?:gtest_output=xml:|junitxml=)(.+)")
 
 
 def outcome(case: ElementTree.Element) -> str:
@@ -24,14 +21,20 @@ def outcome(case: ElementTree.Element) -> str:
     return "passed"
 
 
-def reported_cases(build: Path, test: dict[str, Any]) -> list[ElementTree.Element]:
+def report_path(build: Path, test: dict[str, Any]) -> Path:
+    """Pytest's is on its command line. Meson has GoogleTest write one named after the test."""
     for word in test["command"]:
-        if option := REPORT_OPTION.fullmatch(word):
-            report = build / option[1]
-            # A program that crashes leaves the report of an earlier run. File times are coarse.
-            if report.exists() and report.stat().st_mtime >= test["starttime"] - 0.1:
-                return list(ElementTree.parse(report).iter("testcase"))
-    return []
+        if word.startswith("--junitxml="):
+            return Path(word.removeprefix("--junitxml="))
+    return build / f"{test['name'].rpartition(' / ')[2]}.xml"
+
+
+def reported_cases(build: Path, test: dict[str, Any]) -> list[ElementTree.Element]:
+    report = report_path(build, test)
+    # A program that crashes leaves the report of an earlier run. File times are coarse.
+    if not report.exists() or report.stat().st_mtime < test["starttime"] - 0.1:
+        return []
+    return list(ElementTree.parse(report).iter("testcase"))
 
 
 def count(build: Path, test: dict[str, Any]) -> Counter[str]:

@@ -58,9 +58,10 @@ def test_io_forwards_every_packet_from_one_port_to_another(lab, path):
     sender.send(PACKETS, lambda: data_packets(receiver))
 
     assert data_packets(middle, 0) == data_packets(receiver) == PACKETS
-    packet = frames.parse(receiver.expect(frames.carries(frames.UDP)))
+    wait_until(lambda: len(receiver.received) >= PACKETS, "the test to read them")
+    packet = frames.parse([*filter(frames.carries(frames.UDP), receiver.received)][-1])
     assert (packet.src, packet.dst) == ("10.0.0.1", "10.0.1.3")
-    assert packet.dst_mac == receiver.mac()
+    assert (packet.src_mac, packet.dst_mac) == (frames.neighbour_mac("10.0.1.2"), receiver.mac())
 
 
 @pytest.mark.parametrize("mode", ["macswap", "5tswap"])
