@@ -106,7 +106,8 @@ def test_under_overload_every_packet_is_received_or_counted(lab, subnet, path, r
         receiver.stop()
 
     sender.start("txonly")
-    receiver.wait_counter("imissed", 1000)
+    # The adapter drops when its receive queue is dry, and the driver when a ring is full.
+    receiver.wait_counter("rx_out_of_buffer" if reading else "rx_ring_full", 1000)
     sender.stop()
     if not reading:
         receiver.start("rxonly")
