@@ -41,4 +41,30 @@ inline void add_number(rte_tel_data* dictionary, const char* name, std::uint64_t
 #endif
 }
 
+// `Get` takes the device and returns a span, which RTE_PTYPE_UNKNOWN follows.
+template <auto Get>
+#if IBPMD_DPDK_AT_LEAST(24, 3)
+const std::uint32_t* ptypes_operation(rte_eth_dev* dev, std::size_t* count) noexcept {
+  *count = Get(dev).size();
+#else
+const std::uint32_t* ptypes_operation(rte_eth_dev* dev) noexcept {
+#endif
+  return Get(dev).data();
+}
+
+// `Get` takes the device, the port's statistics, and the queues', which may be null.
+#if IBPMD_DPDK_AT_LEAST(25, 11)
+using QueueStats = eth_queue_stats;
+using QueueCount = int;
+template <auto Get>
+constexpr eth_stats_get_t stats_operation = Get;
+#else
+using QueueStats = rte_eth_stats;
+using QueueCount = std::uint32_t;
+template <auto Get>
+int stats_operation(rte_eth_dev* dev, rte_eth_stats* stats) noexcept {
+  return Get(dev, stats, stats);
+}
+#endif
+
 }  // namespace ibpmd::driver

@@ -37,16 +37,39 @@ int get_firmware_version(rte_eth_dev* dev, char* text, std::size_t room) noexcep
   return static_cast<std::size_t>(length) < room ? 0 : length + 1;
 }
 
+// The queues lie in DPDK's shared memory.
+void describe_rx_queue(rte_eth_dev* dev, std::uint16_t index, rte_eth_rxq_info* info) noexcept {
+  const auto& queue = *static_cast<const ReceiveQueue*>(dev->data->rx_queues[index]);
+  info->mp = queue.pool;
+  info->nb_desc = queue.descriptors;
+  info->scattered_rx = dev->data->scattered_rx;
+  info->rx_buf_size = mtu_of_one_mbuf(queue.pool) + RTE_ETHER_HDR_LEN;
+  info->conf.rx_drop_en = 1;
+  info->conf.rx_deferred_start = queue.deferred_start;
+  info->conf.offloads = dev->data->dev_conf.rxmode.offloads;
+}
+
+void describe_tx_queue(rte_eth_dev* dev, std::uint16_t index, rte_eth_txq_info* info) noexcept {
+  const auto& queue = *static_cast<const SendQueue*>(dev->data->tx_queues[index]);
+  info->nb_desc = queue.descriptors;
+  info->conf.tx_deferred_start = queue.deferred_start;
+  info->conf.offloads = dev->data->dev_conf.txmode.offloads;
+}
+
+std::span<const std::uint32_t> ptypes_of(const rte_eth_dev* dev) noexcept {
+  return supported_ptypes(dev->data->dev_conf.rxmode.offloads);
+}
+
 }  // namespace
 
 void add_information(eth_dev_ops& operations) {
   operations.dev_infos_get = get_info;
   operations.fw_version_get = get_firmware_version;
+  operations.rxq_info_get = describe_rx_queue;
+  operations.txq_info_get = describe_tx_queue;
   // The service keeps ethdev's copy current.
   operations.link_update = [](rte_eth_dev*, int) { return 0; };
-  operations.dev_supported_ptypes_get = [](rte_eth_dev* dev) {
-    return supported_ptypes(dev->data->dev_conf.rxmode.offloads).data();
-  };
+  operations.dev_supported_ptypes_get = ptypes_operation<ptypes_of>;
 }
 
 }  // namespace ibpmd::driver

@@ -87,24 +87,6 @@ int switch_tx_queue(rte_eth_dev* dev, std::uint16_t index) noexcept {
   });
 }
 
-void describe_rx_queue(rte_eth_dev* dev, std::uint16_t index, rte_eth_rxq_info* info) noexcept {
-  const auto& queue = *static_cast<const ReceiveQueue*>(dev->data->rx_queues[index]);
-  info->mp = queue.pool;
-  info->nb_desc = queue.descriptors;
-  info->scattered_rx = dev->data->scattered_rx;
-  info->rx_buf_size = mtu_of_one_mbuf(queue.pool) + RTE_ETHER_HDR_LEN;
-  info->conf.rx_drop_en = 1;
-  info->conf.rx_deferred_start = queue.deferred_start;
-  info->conf.offloads = dev->data->dev_conf.rxmode.offloads;
-}
-
-void describe_tx_queue(rte_eth_dev* dev, std::uint16_t index, rte_eth_txq_info* info) noexcept {
-  const auto& queue = *static_cast<const SendQueue*>(dev->data->tx_queues[index]);
-  info->nb_desc = queue.descriptors;
-  info->conf.tx_deferred_start = queue.deferred_start;
-  info->conf.offloads = dev->data->dev_conf.txmode.offloads;
-}
-
 template <bool Receive>
 int describe_burst_mode(rte_eth_dev* dev, std::uint16_t, rte_eth_burst_mode* mode) noexcept {
   return on_locked_port(dev, [=](PortParts&, const Lifecycle& lifecycle) {
@@ -131,8 +113,6 @@ void add_queues(eth_dev_ops& operations) {
   operations.rx_queue_stop = switch_rx_queue<false>;
   operations.tx_queue_start = switch_tx_queue<true>;
   operations.tx_queue_stop = switch_tx_queue<false>;
-  operations.rxq_info_get = describe_rx_queue;
-  operations.txq_info_get = describe_tx_queue;
   operations.rx_burst_mode_get = describe_burst_mode<true>;
   operations.tx_burst_mode_get = describe_burst_mode<false>;
   operations.tx_done_cleanup = tx_done_cleanup;

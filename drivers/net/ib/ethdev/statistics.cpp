@@ -103,7 +103,7 @@ void for_each_xstat(const Snapshot& snapshot, const Visit& visit) {
   }
 }
 
-int get_stats(rte_eth_dev* dev, rte_eth_stats* stats) noexcept {
+int get_stats(rte_eth_dev* dev, rte_eth_stats* stats, QueueStats* queues) noexcept {
   const Snapshot& snapshot = snapshot_of(dev);
   stats->ipackets = total_of(snapshot, Stat::kRxPackets);
   stats->ibytes = total_of(snapshot, Stat::kRxBytes);
@@ -120,6 +120,7 @@ int get_stats(rte_eth_dev* dev, rte_eth_stats* stats) noexcept {
     if (is_input_error(drop)) stats->ierrors += drops_of(snapshot, true, drop);
     stats->oerrors += drops_of(snapshot, false, drop);
   }
+  if (queues == nullptr) return 0;
   const Snapshot::Totals& now = snapshot.counted;
   const Snapshot::Totals& before = snapshot.at_last_reset;
   for (unsigned queue = 0; queue < std::min<unsigned>(kMaxQueues, RTE_ETHDEV_QUEUE_STAT_CNTRS);
@@ -130,10 +131,10 @@ int get_stats(rte_eth_dev* dev, rte_eth_stats* stats) noexcept {
     const auto tx = [&](Stat stat) {
       return now.tx[queue][stat].get() - before.tx[queue][stat].get();
     };
-    stats->q_ipackets[queue] = rx(Stat::kRxPackets);
-    stats->q_ibytes[queue] = rx(Stat::kRxBytes);
-    stats->q_opackets[queue] = tx(Stat::kTxPackets);
-    stats->q_obytes[queue] = tx(Stat::kTxBytes);
+    queues->q_ipackets[queue] = rx(Stat::kRxPackets);
+    queues->q_ibytes[queue] = rx(Stat::kRxBytes);
+    queues->q_opackets[queue] = tx(Stat::kTxPackets);
+    queues->q_obytes[queue] = tx(Stat::kTxBytes);
   }
   return 0;
 }
@@ -185,7 +186,7 @@ int get_xstat_names(rte_eth_dev* dev, rte_eth_xstat_name* names, unsigned room) 
 }  // namespace
 
 void add_statistics(eth_dev_ops& operations) {
-  operations.stats_get = get_stats;
+  operations.stats_get = stats_operation<get_stats>;
   operations.stats_reset = operations.xstats_reset = reset_stats;
   operations.xstats_get = get_xstats;
   operations.xstats_get_names = get_xstat_names;

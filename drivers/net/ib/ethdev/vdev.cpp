@@ -70,7 +70,7 @@ void probe_primary(rte_vdev_device* vdev) {
   dev->rx_pkt_burst = rx_burst;
   dev->tx_pkt_burst = tx_burst;
   dev->tx_pkt_prepare = tx_prepare;
-  dev->rx_queue_count = rx_queue_count;
+  dev->rx_queue_count = [](void* queue) -> QueueCount { return rx_queue_count(queue); };
   dev->rx_descriptor_status = rx_descriptor_status;
   dev->tx_descriptor_status = tx_descriptor_status;
   Port::probe(*dev, std::move(devargs))->with([&](PortParts& port, const Lifecycle& lifecycle) {
@@ -90,7 +90,8 @@ int probe(rte_vdev_device* vdev) noexcept {
 // Reached after rte_eth_dev_close(), or instead of it, even with the port still started.
 int remove_device(rte_vdev_device* vdev) noexcept {
   rte_eth_dev* dev = rte_eth_dev_allocated(rte_vdev_device_name(vdev));
-  if (dev == nullptr) return 0;
+  // A secondary process still finds a port that it has closed, since the primary has it.
+  if (dev == nullptr || dev->state == RTE_ETH_DEV_UNUSED) return 0;
   dev->dev_ops->dev_close(dev);
   return rte_eth_dev_release_port(dev);
 }

@@ -11,6 +11,15 @@ constexpr std::chrono::seconds kRetirement{1};
 // As Linux has it: within a subnet the SA gives a hop limit of 0.
 bool needs_grh(const Path& path) { return path.hop_limit > 0 || is_multicast(path.dlid); }
 
+// For fork(), libibverbs rounds a region to the size of its pages, once when it is registered and
+// once when it is released. By then the hugepages may be gone, and the two must still agree.
+Extent whole_pages_of(const Extent& extent) {
+  const rte_memseg_list* list = rte_mem_virt2memseg_list(reinterpret_cast<void*>(extent.start));
+  if (list == nullptr) return extent;
+  const std::uintptr_t start = RTE_ALIGN_FLOOR(extent.start, list->page_sz);
+  return {start, RTE_ALIGN_CEIL(extent.start + extent.size, list->page_sz) - start};
+}
+
 }  // namespace
 
 Duration time_to_pin(std::size_t bytes) {
@@ -73,7 +82,7 @@ void SendResources::register_missed_memory() {
   const auto reservation = path_.regions().reserve_missed();
   if (!reservation) return;
   const std::uint32_t slot = reservation->slot;
-  const Extent extent = reservation->extent;
+  const Extent extent = whole_pages_of(reservation->extent);
   commands_.run(
       "registering memory", [=](hca::Adapter& adapter) { return adapter.add_region(slot, extent); },
       [alive = weak_from_this(), slot](Result<std::uint32_t> lkey) {
