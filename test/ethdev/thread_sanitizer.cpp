@@ -1,0 +1,41 @@
+// What ThreadSanitizer cannot see for itself, because DPDK and the adapter are not instrumented.
+#ifdef __SANITIZE_THREAD__
+#include <gtest/gtest.h>
+#include <rte_mempool.h>
+#include <sanitizer/tsan_interface.h>
+
+#include <span>
+#include <string_view>
+
+// The simulator's memcpy() is the adapter's DMA, which doorbells and completions order.
+extern "C" const char* __tsan_default_suppressions() { return "race:libibpmd-sim-preload.so\n"; }
+
+namespace ibpmd::test {
+namespace {
+
+// Freeing an mbuf comes before the next allocation of that same mbuf, and before nothing else.
+class MempoolOrder : public testing::Environment {
+  void SetUp() override {
+    static rte_mempool_ops real;
+    for (rte_mempool_ops& ops : rte_mempool_ops_table.ops) {
+      if (std::string_view{ops.name} != "ring_mp_mc") continue;
+      real = ops;
+      ops.enqueue = [](rte_mempool* pool, void* const* objects, unsigned count) {
+        for (void* object : std::span{objects, count}) __tsan_release(object);
+        return real.enqueue(pool, objects, count);
+      };
+      ops.dequeue = [](rte_mempool* pool, void** objects, unsigned count) {
+        const int error = real.dequeue(pool, objects, count);
+        for (void* object : std::span{objects, error == 0 ? count : 0}) __tsan_acquire(object);
+        return error;
+      };
+    }
+  }
+};
+
+const testing::Environment* const kMempoolOrder =
+    testing::AddGlobalTestEnvironment(new MempoolOrder);
+
+}  // namespace
+}  // namespace ibpmd::test
+#endif
