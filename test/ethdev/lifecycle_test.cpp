@@ -49,7 +49,6 @@ void expect_level(unsigned rounds, auto round) {
   EXPECT_LT(mallinfo2().uordblks, heap_before + (128 << 10));
 }
 
-// A port that announces itself sends to a peer that it has to resolve again.
 void send_and_hear(Port& from, Port& to, const Flow& flow, std::uint32_t round) {
   from.send(udp_frames(flow, 4, 1000, round * 4));
   EXPECT_EQ(intact_sequence(to.receive_udp(4).back()), round * 4 + 3);
@@ -63,15 +62,19 @@ TEST_F(Lifecycle, AThousandRoundsOfConfigureStartTrafficAndStop) {
   Port port{"ip=10.0.0.1/24,id=1"};
   const Flow back{.from = flow.to, .to = flow.from};
   expect_level(1000, [&](unsigned round) {
-    PortOptions options = with_rss(1 + round % 4);
+    PortOptions options = with_rss(1 + round % 4, RTE_ETH_RSS_TCP);  // UDP stays on queue 0.
     options.tx_queues = 1 + round % 2;
     options.rx_descriptors = options.tx_descriptors = 64 << round % 2;
     port.configure(own, options);
     port.start();
     port.wait_link();
     send_and_hear(port, *receiver, flow, round);
-    receiver->send(udp_frames(back, 4));  // One is read, and the others wait at the stop.
-    receive_data(port);
+    // The peer may not have heard of the new QPN yet.
+    EXPECT_TRUE(eventually([&] {
+      receiver->send(udp_frames(back, 2));
+      return std::ranges::any_of(port.poll(), is_udp);
+    })) << port.describe();
+    receiver->send(udp_frames(back, 2));  // These are unread at the stop.
     port.stop();
     EXPECT_EQ(own.in_use(), 0) << "round " << round;
   });

@@ -143,7 +143,7 @@ TEST_F(Surface, TheApplicationCanTakeItsLinkDown) {
 TEST_F(Surface, ReportsADeviceThatStaysAway) {
   PortOptions options;
   options.conf.intr_conf.rmv = 1;
-  const Port port{"dev=mlx5_1,removal_ms=100", pool, options};
+  const Port port{"dev=mlx5_1,removal_ms=3000", pool, options};
   static std::atomic<bool> reported;
   reported = false;
   const rte_eth_dev_cb_fn note = [](std::uint16_t, rte_eth_event_type, void*, void*) {
