@@ -1,6 +1,7 @@
 #!/bin/sh
 # compile-against-dpdk.sh DIR: compile the driver, without linking, against the headers of the
 # DPDK source tree in DIR. That tree need not be built: the installed DPDK lends its configuration.
+# shellcheck disable=SC2086 # The lists of flags are meant to be split.
 set -eu
 dpdk=$(realpath "${1:?usage: compile-against-dpdk.sh DIR}")
 work=$(mktemp -d)
