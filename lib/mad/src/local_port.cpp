@@ -11,6 +11,13 @@
 namespace ibpmd::mad {
 namespace {
 
+template <auto Release>
+struct UmadReleaser {
+  void operator()(auto* object) const noexcept { Release(object); }
+};
+template <class T, auto Release>
+using Owned = std::unique_ptr<T, UmadReleaser<Release>>;
+
 bool is_infiniband(const umad_port_t& port) {
   const std::string_view layer = port.link_layer;
   return layer == "InfiniBand" || layer == "IB";
@@ -33,11 +40,10 @@ LocalPort to_local_port(const umad_port_t& port, bool needs_grh) {
 
 std::vector<std::string> device_names() {
   std::vector<std::string> names;
-  umad_device_node* const list = umad_get_ca_device_list();
-  for (const umad_device_node* node = list; node != nullptr; node = node->next) {
+  const Owned<umad_device_node, umad_free_ca_device_list> list{umad_get_ca_device_list()};
+  for (const umad_device_node* node = list.get(); node != nullptr; node = node->next) {
     names.emplace_back(node->ca_name);
   }
-  umad_free_ca_device_list(list);
   std::ranges::sort(names);
   return names;
 }
@@ -68,9 +74,8 @@ Result<LocalPort> read_local_port(const std::string& device, unsigned number, bo
                                      ": the device has been removed or has failed",
                                      number, device)};
   }
-  LocalPort result = to_local_port(port, needs_grh);
-  umad_release_port(&port);
-  return result;
+  const Owned<umad_port_t, umad_release_port> owned{&port};
+  return to_local_port(port, needs_grh);
 }
 
 Result<std::vector<LocalPort>> find_local_ports(const UmadConfig& config) {
@@ -88,6 +93,7 @@ Result<std::vector<LocalPort>> find_local_ports(const UmadConfig& config) {
       present += fmt::format(", {} (unreadable)", name);
       continue;
     }
+    const Owned<umad_ca_t, umad_release_ca> owned{&device};
     for (const umad_port_t* port : device.ports) {
       if (port == nullptr) continue;
       present += fmt::format(", {} port {}{}", name, port->portnum,
@@ -97,7 +103,6 @@ Result<std::vector<LocalPort>> find_local_ports(const UmadConfig& config) {
         ports.push_back(to_local_port(*port, false));
       }
     }
-    umad_release_ca(&device);
   }
   if (present.empty()) {
     return Error{ENODEV, "there is no InfiniBand device in " SYS_INFINIBAND

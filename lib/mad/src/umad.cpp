@@ -72,13 +72,15 @@ Error explain_open_error(int error, const std::string& node, const LocalPort& po
 
 class KernelPort final : public UmadPort {
  public:
-  KernelPort(int fd, LocalPort port) noexcept
-      : fd_{fd}, port_{std::move(port)}, prefix_{port_.gid.prefix()} {}
+  explicit KernelPort(LocalPort port) noexcept
+      : port_{std::move(port)}, prefix_{port_.gid.prefix()} {}
   KernelPort(const KernelPort&) = delete;
   KernelPort& operator=(const KernelPort&) = delete;
-  ~KernelPort() override { umad_close_port(fd_); }
+  ~KernelPort() override {
+    if (fd_ >= 0) umad_close_port(fd_);
+  }
 
-  Status register_agents(const UmadConfig& config, const std::string& node);
+  Status connect(const UmadConfig& config);
 
   int send(const Datagram& datagram, Duration answer_within) override;
   bool receive(Datagram& datagram) override;
@@ -89,11 +91,12 @@ class KernelPort final : public UmadPort {
   [[nodiscard]] Result<LocalPort> query() const override;
 
  private:
+  Status register_agents(const UmadConfig& config, const std::string& node);
   [[nodiscard]] Result<std::uint32_t, int> add_agent(const Service& service) const;
   int write(std::uint32_t agent, const Address& to, const Datagram& datagram, Duration wait);
   int note(int error) noexcept;
 
-  int fd_;
+  int fd_ = -1;
   LocalPort port_;
   // Answers find their agent by transaction ID, whatever their class. So one for each QP will do.
   std::uint32_t general_agent_ = 0;
@@ -205,17 +208,14 @@ Result<LocalPort> KernelPort::query() const {
   return port;
 }
 
-Result<std::unique_ptr<UmadPort>> open_kernel_port(const LocalPort& port,
-                                                   const UmadConfig& config) {
-  const Result<std::string> node = umad_node_of(port);
+Status KernelPort::connect(const UmadConfig& config) {
+  const Result<std::string> node = umad_node_of(port_);
   if (!node) return node.error();
   errno = 0;
-  const int fd = umad_open_port(port.device.c_str(), static_cast<int>(port.number));
+  fd_ = umad_open_port(port_.device.c_str(), static_cast<int>(port_.number));
   // It returns -EIO whatever open() said.
-  if (fd < 0) return explain_open_error(fd == -EIO && errno != 0 ? errno : -fd, *node, port);
-  auto opened = std::make_unique<KernelPort>(fd, port);
-  if (const Status status = opened->register_agents(config, *node); !status) return status.error();
-  return std::unique_ptr<UmadPort>{std::move(opened)};
+  if (fd_ < 0) return explain_open_error(fd_ == -EIO && errno != 0 ? errno : -fd_, *node, port_);
+  return register_agents(config, *node);
 }
 
 }  // namespace
@@ -226,9 +226,10 @@ Result<std::unique_ptr<UmadPort>> UmadPort::open(const UmadConfig& config) {
   if (!ports) return ports.error();
   std::optional<Error> first_error;
   for (const LocalPort& port : *ports) {
-    auto opened = open_kernel_port(port, config);
-    if (opened) return opened;
-    if (!first_error) first_error = opened.error();
+    auto opened = std::make_unique<KernelPort>(port);
+    const Status status = opened->connect(config);
+    if (status) return std::unique_ptr<UmadPort>{std::move(opened)};
+    if (!first_error) first_error = status.error();
   }
   return *first_error;
 }
