@@ -39,15 +39,19 @@ T value_or_throw(Result<T> result) {
 }
 
 // Call it in a catch block.
-[[nodiscard]] inline Error current_error() {
+[[nodiscard]] inline Error current_error() noexcept {
   try {
-    throw;
-  } catch (const Failure& failure) {
-    return {failure.code(), failure.what()};
+    try {
+      throw;
+    } catch (const Failure& failure) {
+      return {failure.code(), failure.what()};
+    } catch (const std::bad_alloc&) {
+      throw;
+    } catch (const std::exception& other) {
+      return {EIO, other.what()};
+    }
   } catch (const std::bad_alloc&) {
     return {ENOMEM, "out of memory"};  // Short enough to need no allocation.
-  } catch (const std::exception& other) {
-    return {EIO, other.what()};
   }
 }
 

@@ -185,6 +185,7 @@ Port::Lock Port::lock_open_port() {
 Lifecycle::Wakers Port::step() noexcept {
   const Lifecycle::Wakers wakers = lifecycle_.step(Clock::now());
   if (probed_) board_.update(lifecycle_, Clock::now());
+  release_events(parts_.port_id);
   return wakers;
 }
 

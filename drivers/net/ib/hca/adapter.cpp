@@ -3,6 +3,7 @@
 #include <numa.h>
 
 #include "hca/self_check.hpp"
+#include "ibpmd/ib/text.hpp"
 
 namespace ibpmd::driver::hca {
 namespace {
@@ -20,17 +21,37 @@ MemoryRegion register_extent(const Device& device, const Extent& extent, bool wr
 }  // namespace
 
 OpenPort Adapter::open(const PortChoice& choice, bool wants_reports) {
-  Device opened{choice};
+  Device opened = guids_ ? find_again() : Device{choice};
   OpenPort port{opened.identity(), opened.query(true), opened.context(), nullptr};
   mad_ = value_or_throw(mad::UmadPort::open(
       {.device = port.identity.device, .port = port.identity.port, .reports = wants_reports}));
   port.mad = mad_.get();
+  guids_ = {ibv_get_device_guid(port.context->device), port.identity.guid};
   device_.emplace(std::move(opened));
   // The providers allocate the rings, on this thread.
   if (port.identity.numa_node >= 0 && numa_available() == 0) {
     numa_set_preferred(port.identity.numa_node);
   }
   return port;
+}
+
+// The node GUID is known without a command, so other adapters, which may be wedged, are left alone.
+// Virtual functions can share one.
+Device Adapter::find_again() const {
+  int count = 0;
+  const std::unique_ptr<ibv_device* [], decltype(&ibv_free_device_list)> devices {
+    ibv_get_device_list(&count), ibv_free_device_list
+  };
+  Error error{ENODEV, fmt::format("the device with port GUID {} is away", to_string(guids_->port))};
+  for (int index = 0; devices && index < count; ++index) {
+    if (ibv_get_device_guid(devices[index]) != guids_->node) continue;
+    try {
+      return Device{{devices[index]->name, guids_->port, 0}};
+    } catch (const Failure& failure) {
+      if (failure.code() != ENODEV) error = current_error();
+    }
+  }
+  throw Failure{error};
 }
 
 BuiltQueues Adapter::build_queues(const QueuePlan& plan) {
@@ -89,10 +110,15 @@ void Adapter::choose_access(const QueuePlan& plan, BuiltQueues& built) {
 
 bool Adapter::destroy_queues(std::shared_ptr<void> buffers, bool suspect) noexcept {
   queues_.reset();
-  // A failed mlx5 reports success for a destroy that never reached it.
-  if (!suspect && refused_destroys == 0) return true;
+  // A failed mlx5 reports success for a destroy that never reached it, but fails a query.
+  if (!suspect && refused_destroys == 0 && answers()) return true;
   buffers_ = std::move(buffers);
   return false;
+}
+
+bool Adapter::answers() noexcept {
+  ibv_port_attr ignored{};
+  return device_ && ibv_query_port(device_->context(), device_->identity().port, &ignored) == 0;
 }
 
 void Adapter::close_device() noexcept {

@@ -48,7 +48,8 @@ struct BuiltQueues {
 
 class Adapter {
  public:
-  // These two leave nothing behind if they throw.
+  // These two leave nothing behind if they throw. Once a port has been open, open() finds that one
+  // again, under whatever name, and ignores `choice`.
   [[nodiscard]] OpenPort open(const PortChoice& choice, bool wants_reports);
   [[nodiscard]] BuiltQueues build_queues(const QueuePlan& plan);
 
@@ -79,10 +80,19 @@ class Adapter {
     std::list<Endpoint> endpoints;  // The first receives.
   };
 
+  // What a reset does not change.
+  struct Guids {
+    __be64 node;
+    Guid port;
+  };
+
+  [[nodiscard]] Device find_again() const;
+  [[nodiscard]] bool answers() noexcept;
   [[nodiscard]] Device& device();
   [[nodiscard]] Queues& queues();
   void choose_access(const QueuePlan& plan, BuiltQueues& built);
 
+  std::optional<Guids> guids_;
   // They die in the reverse order, also when the port has long been closed.
   std::unique_ptr<mad::UmadPort> mad_;
   std::shared_ptr<void> buffers_;

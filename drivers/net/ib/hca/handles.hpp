@@ -4,26 +4,38 @@
 
 #include <infiniband/verbs.h>
 
+#include <atomic>
 #include <memory>
 #include <string_view>
 
 #include "failure.hpp"
+#include "ibpmd/base/time.hpp"
 
 namespace ibpmd::driver::hca {
 
 // Throws a Failure that names the step, the cause and, for the usual causes, the fix.
 [[noreturn]] void fail_step(std::string_view step, int error);
 
+// Where this thread notes when the adapter last answered. A step of many commands may be slow; only
+// a single command that does not return is a wedge.
+inline thread_local std::atomic<Instant>* last_answer = nullptr;
+
+inline void note_answer() noexcept {
+  if (last_answer != nullptr) last_answer->store(Clock::now(), std::memory_order_relaxed);
+}
+
 // For calls that return null and set errno.
 template <class Object>
 [[nodiscard]] Object* made(Object* object, std::string_view step) {
   if (object == nullptr) fail_step(step, errno);
+  note_answer();
   return object;
 }
 
 // For calls that return an errno, or -1 and set it.
 inline void done(int result, std::string_view step) {
   if (result != 0) fail_step(step, result > 0 ? result : errno);
+  note_answer();
 }
 
 // How many objects the adapter has refused to destroy on this thread. Only closing the device
@@ -35,7 +47,7 @@ template <class Undo>
 void insist(const Undo& undo) noexcept {
   constexpr int kAttempts = 3;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    if (undo() == 0) return;
+    if (undo() == 0) return note_answer();
   }
   ++refused_destroys;
 }

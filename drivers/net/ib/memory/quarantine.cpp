@@ -24,11 +24,11 @@ bool dpdk_has_ended = false;
 // on a port still being there.
 constinit rte_bus cleanup_notice = [] {
   rte_bus bus{};
-  bus.scan = bus.probe = [] { return 0; };
-  bus.find_device = [](const rte_device*, rte_dev_cmp_t, const void*) -> rte_device* {
-    return nullptr;
-  };
-  bus.cleanup = [] {
+  // Generic, because their parameters differ between DPDK's releases.
+  bus.scan = [](auto...) { return 0; };
+  bus.probe = [](auto...) { return 0; };
+  bus.find_device = [](auto...) -> rte_device* { return nullptr; };
+  bus.cleanup = [](auto...) {
     const std::lock_guard lock{quarantine_mutex()};
     dpdk_has_ended = true;
     return 0;

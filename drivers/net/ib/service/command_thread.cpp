@@ -19,7 +19,8 @@ struct CommandThread::Shared {
   // Lists, so that a job moves from one to the next without allocating.
   std::list<std::unique_ptr<Job>> waiting;  // The first may be running.
   std::list<std::unique_ptr<Job>> finished;
-  Instant due = kNever;
+  bool running = false;
+  std::atomic<Instant> last_answer{};
   bool ending = false;
 };
 
@@ -37,17 +38,19 @@ void CommandThread::submit(std::unique_ptr<Job> job, std::string_view step, Dura
 }
 
 void CommandThread::serve(Shared& shared) noexcept {
+  hca::last_answer = &shared.last_answer;
   hca::Adapter adapter;
   std::unique_lock lock{shared.mutex};
   for (;;) {
     shared.changed.wait(lock, [&] { return shared.ending || !shared.waiting.empty(); });
     if (shared.waiting.empty()) return;
     Job& job = *shared.waiting.front();
-    shared.due = Clock::now() + job.allowed;
+    shared.running = true;
+    hca::note_answer();
     lock.unlock();
     job.execute(adapter);
     lock.lock();
-    shared.due = kNever;
+    shared.running = false;
     if (shared.finished.empty()) eventfd_write(shared.wake.get(), 1);
     shared.finished.splice(shared.finished.end(), shared.waiting, shared.waiting.begin());
   }
@@ -69,7 +72,9 @@ int CommandThread::fd() const noexcept { return shared_->wake.get(); }
 
 std::optional<std::string_view> CommandThread::overdue(Instant now) const {
   const std::lock_guard lock{shared_->mutex};
-  return now > shared_->due ? std::optional{shared_->waiting.front()->step} : std::nullopt;
+  if (!shared_->running) return std::nullopt;
+  const Job& job = *shared_->waiting.front();
+  return now > shared_->last_answer.load() + job.allowed ? std::optional{job.step} : std::nullopt;
 }
 
 bool CommandThread::finish(Duration patience) noexcept {

@@ -77,6 +77,7 @@ Lifecycle::Wakers Lifecycle::step(Instant now) noexcept {
   } catch (...) {
     // Each move of advance() either happens or does not, so the next step tries it again.
     wakers.deadline = now + kRunningPace;
+    if (in_request_ && !request_error_) attempt_failed(current_error());
   }
   if (is_open() && phase_ != Phase::kClosing) {
     wakers.fds[1].fd = device_.context->async_fd;
@@ -137,20 +138,20 @@ void Lifecycle::advance(Instant now) {
 }
 
 void Lifecycle::open_device() {
-  // It may come back under another name.
-  const hca::PortChoice choice =
-      network_ ? hca::PortChoice{{}, device_.identity.guid, 0} : port_.devargs.choice;
   commands_.run(
       "opening the device",
-      [choice, traps = port_.devargs.traps](hca::Adapter& adapter) {
+      [choice = port_.devargs.choice, traps = port_.devargs.traps](hca::Adapter& adapter) {
         return adapter.open(choice, traps);
       },
-      [this](Result<hca::OpenPort> opened) { on_opened(std::move(opened)); });
+      [this, requested = in_request_](Result<hca::OpenPort> opened) {
+        phase_ = Phase::kIdle;
+        // A request is not failed by a look that began before it, when the device was still away.
+        if (opened || requested || !in_request_) on_opened(std::move(opened));
+      });
   phase_ = Phase::kOpening;
 }
 
 void Lifecycle::on_opened(Result<hca::OpenPort> opened) {
-  phase_ = Phase::kIdle;
   if (!opened) return attempt_failed(opened.error());
   device_ = std::move(*opened);
   open_ = true;
@@ -221,7 +222,9 @@ void Lifecycle::destroy_queues() {
     path_->surrender(*quarantine_);
     path_.reset();
   }
-  if (!discard_device_) {
+  if (discard_device_) {
+    network_->engine().cancel_all();  // Nothing reads their answers, however long closing takes.
+  } else {
     commands_.run(
         "reading the port's counters",
         [](hca::Adapter& adapter) { return adapter.out_of_buffer(); },
@@ -269,19 +272,22 @@ void Lifecycle::follow_port(bool reregister) {
   network_->follow(device_, fits ? path_.get() : nullptr, reregister, Clock::now());
 }
 
-void Lifecycle::fault(const Error& cause) {
+// These two take their error by value, so that a lack of memory cannot stop them halfway.
+void Lifecycle::fault(Error cause) {
   if (std::exchange(discard_device_, true)) return;
-  if (in_request_) return attempt_failed(cause);
-  if (!started_) return recovery_.note_cause(cause.message);
+  if (in_request_) return attempt_failed(std::move(cause));
+  if (!started_) return recovery_.note_cause(std::move(cause.message));
   port_.snapshot.counted.service[Stat::kResets].add();
-  recovery_.on_fault(cause.message, Clock::now());
+  recovery_.on_fault(std::move(cause.message), Clock::now());
 }
 
-void Lifecycle::attempt_failed(const Error& error) {
+void Lifecycle::attempt_failed(Error error) {
   if (in_request_ && !request_error_) {
     started_ = false;
-    request_error_ = error;
-  } else if (started_ && !recovery_.is_under_way() && !recovery_.has_failed()) {
+    request_error_ = std::move(error);
+    return;
+  }
+  if (started_ && !recovery_.is_under_way() && !recovery_.has_failed()) {
     recovery_.on_fault(error.message, Clock::now());
   } else if (started_ && error.message != recovery_.last_error().message) {
     log(Level::kWarning, port_.name, "not recovered yet: {}", error.message);

@@ -80,8 +80,8 @@ class Lifecycle {
   void follow_port(bool reregister);
   void check_health(Instant now);
 
-  void fault(const Error& cause);
-  void attempt_failed(const Error& error);
+  void fault(Error cause);
+  void attempt_failed(Error error);
   void announce(Recovery::Event event, std::string_view why) const noexcept;
 
   PortParts& port_;

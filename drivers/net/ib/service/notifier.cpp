@@ -12,17 +12,22 @@ namespace {
 // Static, because a callback that closes the port returns into the loop that called it.
 class EventQueue {
  public:
-  // True if nobody is on the way to deliver it.
-  bool push(rte_eth_event_type event) {
+  void push(rte_eth_event_type event) {
     const std::lock_guard lock{mutex_};
     if (end_ - first_ == events_.size()) ++first_;  // A callback has been stuck for that long.
     events_[end_++ % events_.size()] = event;
-    return !std::exchange(scheduled_, true);
+  }
+
+  // True if there is something to deliver, and nobody on the way to do it.
+  bool release() {
+    const std::lock_guard lock{mutex_};
+    released_ = end_;
+    return first_ != end_ && !std::exchange(scheduled_, true);
   }
 
   std::optional<rte_eth_event_type> pop() {
     const std::lock_guard lock{mutex_};
-    scheduled_ = first_ != end_;
+    scheduled_ = first_ < released_;
     return scheduled_ ? std::optional{events_[first_++ % events_.size()]} : std::nullopt;
   }
 
@@ -36,6 +41,7 @@ class EventQueue {
   std::mutex mutex_;
   std::array<rte_eth_event_type, 256> events_{};
   std::size_t first_ = 0;
+  std::size_t released_ = 0;
   std::size_t end_ = 0;
   bool scheduled_ = false;
 };
@@ -52,10 +58,13 @@ void deliver_events(void* argument) {
 }  // namespace
 
 void raise_event(std::uint16_t port_id, rte_eth_event_type event) noexcept {
+  event_queues[port_id].push(event);
+}
+
+void release_events(std::uint16_t port_id) noexcept {
   EventQueue& queue = event_queues[port_id];
-  // Without an alarm it waits for the next event.
-  if (queue.push(event) && rte_eal_alarm_set(1, deliver_events, &queue) != 0)
-    queue.unschedule(false);
+  // Without an alarm they wait for the next call.
+  if (queue.release() && rte_eal_alarm_set(1, deliver_events, &queue) != 0) queue.unschedule(false);
 }
 
 void cancel_events(std::uint16_t port_id) noexcept {

@@ -6,7 +6,9 @@
 
 namespace ibpmd::driver {
 
+// The event waits for release_events(), so that its callback reads the state that it tells of.
 void raise_event(std::uint16_t port_id, rte_eth_event_type event) noexcept;
+void release_events(std::uint16_t port_id) noexcept;
 
 // Drops the events that wait, and waits for a callback that is running, unless it is the caller.
 // Do not hold the port's control lock.

@@ -21,10 +21,10 @@ void Recovery::on_fault(std::string cause, Instant now) {
   last_fault_ = next_attempt_ = now;
   failed_attempts_ = 0;
   last_error_ = {};
+  if (state_ != State::kUnderWay) give_up_at_ = now + limit_;
   note_cause(std::move(cause));
   if (state_ == State::kNone) {
     state_ = State::kUnderWay;
-    give_up_at_ = now + limit_;
     listener_(Event::kRecovering, causes_.front());
   }
   if (reset_limit_ == 0) return;
@@ -38,7 +38,7 @@ void Recovery::on_fault(std::string cause, Instant now) {
 
 // No event tells of a device's return, so it is looked for: often at first, then less and less.
 void Recovery::on_attempt_failed(const Error& error, Instant now) {
-  next_attempt_ = now + backoff(1ms, 250ms, failed_attempts_++ / 8);
+  next_attempt_ = std::max(next_attempt_, now + backoff(1ms, 250ms, failed_attempts_++ / 8));
   last_error_ = error;
 }
 
@@ -57,16 +57,17 @@ void Recovery::forget() {
   next_attempt_ = {};
 }
 
-void Recovery::note_cause(std::string cause) {
-  causes_.push_front(std::move(cause));
-  if (causes_.size() > kCausesKept) causes_.pop_back();
+void Recovery::note_cause(std::string cause) noexcept {
+  std::shift_right(causes_.begin(), causes_.end(), 1);
+  causes_.front() = std::move(cause);
 }
 
 void Recovery::poll(Instant now) {
-  if (state_ != State::kUnderWay || now < give_up_at_) return;
-  removed_ = last_error_.code == ENODEV;
+  if (state_ == State::kNone || now < give_up_at_) return;
   give_up(last_error_.message.empty() ? causes_.front() : last_error_.message);
-  if (removed_) listener_(Event::kRemoved, last_error_.message);
+  if (last_error_.code == ENODEV && !std::exchange(removed_, true)) {
+    listener_(Event::kRemoved, last_error_.message);
+  }
 }
 
 void Recovery::give_up(std::string_view why) {

@@ -1,7 +1,7 @@
 // When to try a faulty adapter again, when to give up, and what the application is told.
 #pragma once
 
-#include <deque>
+#include <array>
 #include <functional>
 #include <string>
 
@@ -17,6 +17,7 @@ class Recovery {
   enum class Event : std::uint8_t { kRecovering, kRecovered, kFailed, kRemoved };
   using Listener = std::function<void(Event, std::string_view why)>;
   static constexpr std::size_t kCausesKept = 4;
+  using Causes = std::array<std::string, kCausesKept>;
 
   // Gives up after `limit`, or at more than `reset_limit` faults in quick succession.
   Recovery(Duration limit, unsigned reset_limit, Listener listener)
@@ -29,7 +30,7 @@ class Recovery {
   void on_restored();
   // The application has stopped or reset the port.
   void forget();
-  void note_cause(std::string cause);
+  void note_cause(std::string cause) noexcept;
   void poll(Instant now);
 
   [[nodiscard]] bool is_under_way() const noexcept { return state_ == State::kUnderWay; }
@@ -37,8 +38,8 @@ class Recovery {
   [[nodiscard]] bool is_removed() const noexcept { return removed_; }
   [[nodiscard]] Instant next_attempt() const noexcept { return next_attempt_; }
   [[nodiscard]] const Error& last_error() const noexcept { return last_error_; }
-  // Newest first.
-  [[nodiscard]] const std::deque<std::string>& causes() const noexcept { return causes_; }
+  // Newest first. Those not used yet are empty.
+  [[nodiscard]] const Causes& causes() const noexcept { return causes_; }
 
  private:
   enum class State : std::uint8_t { kNone, kUnderWay, kFailed };
@@ -56,7 +57,7 @@ class Recovery {
   Instant give_up_at_ = kNever;
   Instant next_attempt_{};
   Error last_error_;
-  std::deque<std::string> causes_;
+  Causes causes_;
 };
 
 }  // namespace ibpmd::driver

@@ -32,6 +32,10 @@ void StatusBoard::update(const Lifecycle& lifecycle, Instant now) noexcept {
     snapshot.counted.mad[index].set(mad[index].value);
   }
   update_link(lifecycle, now);
+  // ethdev remembers a removal for good, and would turn every later error into EIO.
+  if (!lifecycle.recovery().is_removed() && ethdev_.state == RTE_ETH_DEV_REMOVED) {
+    ethdev_.state = RTE_ETH_DEV_ATTACHED;
+  }
 }
 
 void StatusBoard::update_link(const Lifecycle& lifecycle, Instant now) noexcept {
