@@ -1,0 +1,28 @@
+test('recovery_policy', executable('recovery_policy_test', 'policy_test.cpp',
+    meson.project_source_root() / 'drivers/net/ib/service/recovery.cpp',
+    include_directories: driver_include, dependencies: [base_dep, fmt_dep, gtest_main_dep],
+    override_options: test_options),
+  protocol: 'gtest', suite: 'unit')
+
+rig_deps = [driver_test_support_dep, net_ib_dep, sim_control_dep]
+rig_dep = declare_dependency(dependencies: rig_deps,
+  link_with: static_library('recovery_rig', 'rig.cpp', 'traffic.cpp',
+    dependencies: rig_deps, override_options: test_options))
+
+recovery_test = executable('recovery_test',
+  'allocation_faults.cpp', 'chain_test.cpp', 'fault_test.cpp', 'main.cpp', 'soak_test.cpp',
+  'unwind_test.cpp', 'wedge_test.cpp',
+  dependencies: [rig_dep, cxx.find_library('dl', required: false)],
+  override_options: test_options + ['unity=on', 'unity_size=9'])
+test('recovery', recovery_test,
+  protocol: 'gtest', env: test_env, depends: test_needs, timeout: 600)
+test('recovery_mlx4', recovery_test, args: ['--hca=mlx4', '--gtest_filter=Either/*verbs_service*'],
+  protocol: 'gtest', env: test_env, depends: test_needs, timeout: 600)
+
+test('recovery_after_cleanup', executable('after_cleanup_test', 'after_cleanup_test.cpp',
+    dependencies: rig_dep, override_options: test_options),
+  protocol: 'gtest', env: test_env, depends: test_needs, timeout: 120)
+
+benchmark('recovery', executable('recovery_bench', 'bench.cpp',
+    dependencies: [rig_dep, benchmark_dep], override_options: test_options),
+  env: test_env, depends: test_needs, timeout: 600)
