@@ -24,7 +24,7 @@ def count(build: Path, name: str) -> float:
             str(build / "test/bench/fwd_bench"),
             f"--callgrind={profile}",
             f"--benchmark_filter=^{name}$",
-            "--benchmark_min_time=0.5",
+            "--benchmark_min_time=0.3",
         ]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode != 0:

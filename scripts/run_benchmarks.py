@@ -37,6 +37,14 @@ class Target(NamedTuple):
     counter: str = "ns_per_packet"
 
 
+class Result(NamedTuple):
+    title: str
+    medians: str
+    value: float
+    goal: str
+    verdict: str
+
+
 def load_targets() -> list[Target]:
     path = Path(__file__).resolve().parent.parent / "test/bench/targets.json"
     return [Target(**entry) for entry in json.loads(path.read_text())]
@@ -50,7 +58,8 @@ def median(report: Report, name: str, counter: str) -> float | None:
     return float(statistics.median(values)) if values else None
 
 
-def print_targets(report: Report, out: TextIO) -> None:
+def results(report: Report) -> list[Result]:
+    """For the targets whose benchmarks are in the report."""
     rows = []
     for target in load_targets():
         value = median(report, target.name, target.counter)
@@ -59,10 +68,14 @@ def print_targets(report: Report, out: TextIO) -> None:
             continue
         ratio = value / base
         met = ratio >= target.limit if target.bound == "at least" else ratio <= target.limit
-        figures = f"{value:.4g} / {base:.4g}" if target.against else ""
+        medians = f"{value:.4g} / {base:.4g}" if target.against else ""
         goal = f"{target.bound} {target.limit:g}"
-        verdict = "met" if met else "MISSED"
-        rows.append(f"{target.title:60}{figures:>16}{ratio:8.2f}  {goal:14}{verdict}")
+        rows.append(Result(target.title, medians, ratio, goal, "met" if met else "MISSED"))
+    return rows
+
+
+def print_targets(report: Report, out: TextIO) -> None:
+    rows = ["{:60}{:>16}{:8.2f}  {:14}{}".format(*row) for row in results(report)]
     if rows:
         print(f"\n{'':60}{'medians':>16}{'result':>8}  target", *rows, sep="\n", file=out)
 

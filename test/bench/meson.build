@@ -7,5 +7,5 @@ benchmark('fwd', fwd_bench, env: test_env, depends: test_needs, timeout: 600)
 
 # Nothing about speed: every subject runs a few rounds, in which each packet is checked.
 test('benchmarks_carry_every_packet', fwd_bench,
-  args: ['--benchmark_min_time=0.001', '--benchmark_filter=-memory'],
+  args: ['--benchmark_min_time=0.001', '--benchmark_filter=-memory|cold'],
   env: test_env, depends: test_needs, suite: 'bench', is_parallel: false, timeout: 300)

@@ -1,0 +1,120 @@
+"""report_benchmarks.py FILE: puts a report of `./run bench --json FILE` into the manual.
+
+It rewrites the part of docs/benchmarks.md between its two markers, and draws docs/benchmarks.svg.
+"""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+from run_benchmarks import Report, median, results
+
+DOCS = Path(__file__).resolve().parent.parent / "docs"
+BEGIN, END = "<!-- figures -->", "<!-- end of figures -->"
+SUBJECTS = ["net_ib_direct", "net_ib_verbs", "raw_verbs", "raw_rings", "net_memif", "net_null"]
+SIZES = [64, 512, 1514, 2058]
+RATES_GBPS = [100, 200, 400]
+# LRH, BTH, DETH and both CRCs, and IPoIB's header in place of Ethernet's.
+WIRE_OVERHEAD = 8 + 12 + 8 + 4 + 2 + 4 - 14
+
+
+def table(heading: list[str], rows: list[list[str]]) -> str:
+    lines = [heading, ["---"] + ["--:"] * (len(heading) - 1), *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def cost(report: Report, name: str) -> float:
+    value = median(report, name, "ns_per_packet")
+    if value is None:
+        sys.exit(f"The report has no {name}: run ./run bench without a filter")
+    return value
+
+
+def cell(report: Report, name: str, counter: str = "ns_per_packet", digits: int = 1) -> str:
+    value = median(report, name, counter)
+    return "" if value is None else f"{value:.{digits}f}"
+
+
+def costs_table(report: Report) -> str:
+    heading = ["ns for each packet", *(f"{size} B" for size in SIZES)]
+    heading += ["burst of one", "cold", "doorbells", "bytes fetched"]
+    rows = [
+        [
+            f"`{subject}`",
+            *(cell(report, f"fwd/{subject}/{size}") for size in SIZES),
+            *(cell(report, f"{group}/{subject}/64") for group in ("burst_of_one", "cold")),
+            cell(report, f"fwd/{subject}/64", "doorbells", 3),
+            cell(report, f"fwd/{subject}/64", "fetched_bytes", 0),
+        ]
+        for subject in SUBJECTS
+    ]
+    return table(heading, rows)
+
+
+def targets_table(report: Report) -> str:
+    rows = [[row.title, f"{row.value:.2f}", row.goal, row.verdict] for row in results(report)]
+    return table(["Measure", "Result", "Target", ""], rows)
+
+
+def projection_table(report: Report) -> str:
+    rows = []
+    for size in SIZES:
+        bits = 8 * (size + WIRE_OVERHEAD)
+        ns = cost(report, f"fwd/net_ib_direct/{size}")
+        cores = [f"{rate / bits * ns:.1f}" for rate in RATES_GBPS]
+        rows.append([f"{size} B", *cores, f"{bits / cost(report, 'stage/poller/64'):.0f} Gb/s"])
+    return table(["Frame", *(f"Cores for {rate} Gb/s" for rate in RATES_GBPS), "One poller"], rows)
+
+
+def plot(report: Report) -> str:
+    costs = {subject: cost(report, f"fwd/{subject}/64") for subject in SUBJECTS}
+    parts = ['<text x="12" y="24" font-weight="bold">ns to forward a 64-byte frame</text>']
+    for index, (subject, value) in enumerate(costs.items()):
+        y, width = 40 + 28 * index, 400 * value / max(costs.values())
+        colour = "#1f6feb" if subject.startswith("net_ib") else "#8c959f"
+        parts += [
+            f'<text x="122" y="{y + 15}" text-anchor="end">{subject}</text>',
+            f'<rect x="130" y="{y}" width="{width:.0f}" height="20" fill="{colour}"/>',
+            f'<text x="{136 + width:.0f}" y="{y + 15}">{value:.1f}</text>',
+        ]
+    opening = '<svg xmlns="http://www.w3.org/2000/svg" width="590" height="216"'
+    style = 'font-family="sans-serif" font-size="14"><rect width="590" height="216" fill="white"/>'
+    return "\n".join([opening, style, *parts, "</svg>\n"])
+
+
+def figures(report: Report) -> str:
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    context = report["context"]
+    poller, queues = (cost(report, f"stage/{stage}/64") for stage in ("poller", "queues"))
+    return f"""
+Medians of one `./run bench`, on {context["num_cpus"]} CPUs ({cpu[1] if cpu else "unknown model"}).
+The last four columns are for 64 bytes.
+
+![Cost of each subject](benchmarks.svg)
+
+{costs_table(report)}
+
+With a poller lcore and RSS, the poller costs {poller:.1f} ns for each packet and the queues {queues:.1f} ns.
+
+{targets_table(report)}
+
+### A projection to line rate
+
+This is arithmetic on the figures above, not a measurement: cores that forward a full link, if the
+cost held on hardware and divided evenly among them. A port has one receive QP, which one poller
+drains, so the last column is the most that a port could receive however many cores it has.
+
+{projection_table(report)}
+"""
+
+
+def main(report: Report) -> None:
+    page = DOCS / "benchmarks.md"
+    before, _, rest = page.read_text().partition(BEGIN)
+    page.write_text(before + BEGIN + figures(report) + END + rest.partition(END)[2])
+    (DOCS / "benchmarks.svg").write_text(plot(report))
+
+
+if __name__ == "__main__":
+    main(json.loads(Path(sys.argv[1]).read_text()))
