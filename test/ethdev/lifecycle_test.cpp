@@ -10,6 +10,11 @@
 
 #include "ethdev/fixture.hpp"
 
+static bool is_forked_child = false;
+
+// A child has none of the other threads, so what only their stacks point to would look leaked.
+extern "C" int __lsan_is_turned_off() { return is_forked_child ? 1 : 0; }
+
 namespace ibpmd::test {
 namespace {
 
@@ -106,7 +111,8 @@ TEST_F(Lifecycle, ChildProcessesLeaveTheParentAlone) {
   EXPECT_EQ(std::system("true"), 0);
   std::fflush(nullptr);
   const pid_t child = fork();
-  if (child == 0) std::exit(0);
+  is_forked_child = child == 0;
+  if (is_forked_child) std::exit(0);
   int status = -1;
   ASSERT_EQ(waitpid(child, &status, 0), child);
   EXPECT_EQ(status, 0);
