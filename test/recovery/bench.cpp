@@ -56,7 +56,7 @@ void fatal_to_first_packet(benchmark::State& state) {
 int main(int argc, char** argv) {
   using namespace ibpmd::test;
   benchmark::RegisterBenchmark("recovery/fatal_to_first_packet", fatal_to_first_packet)
-      ->Iterations(300)
+      ->Iterations(200)
       ->Repetitions(1)
       ->Unit(benchmark::kMillisecond);
   const auto run = [&] {
