@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from app_programs import ONE, TWO, eal, memif
+from app_programs import ONE, TWO, eal, memif, perf
 from harness import BUILD, SOURCE, run
 from harness.lab import need_root
 
@@ -209,12 +209,14 @@ def test_a_meson_project_uses_it_as_a_subproject_from_a_git_url(lab, git_url):
     (build_file,) = re.findall(r"```meson\n(.*?)```", manual, re.DOTALL)
     (project / "subprojects/ibpmd.wrap").write_text(re.sub("url = .*", f"url = {git_url}", wrap))
     (project / "meson.build").write_text(build_file)
-    for name in ("recovery.c", "example.h"):
+    for name in ("udp_echo.c", "example.h"):
         shutil.copy(SOURCE / "examples" / name, project)
     run("meson", "setup", "build", "--buildtype=plain", "--unity=subprojects", "--unity-size=64",
         f"-Dibpmd:sdk_dir={sdk_dir()}", cwd=project, env=CLEAN_ENV, timeout=300)
-    run("ninja", "-C", project / "build", "recovery", env=CLEAN_ENV, timeout=BUILD_TIME)
+    run("ninja", "-C", project / "build", "udp_echo", env=CLEAN_ENV, timeout=BUILD_TIME)
 
     lab.up()
     env = {name: value for name, value in lab.subnet.env.items() if name != "LD_LIBRARY_PATH"}
-    lab.spawn(project / "build/recovery", *eal(ONE), host="h1", env=env).wait_for("link up, LID")
+    lab.spawn(project / "build/udp_echo", *eal(TWO), host="h2", env=env).wait_for("Ctrl-C ends")
+    report = perf(lab, "h1", ONE, "send", "--to", "10.0.0.2", "--count", 10)
+    assert report["results"][0]["received"] == 10
