@@ -37,12 +37,13 @@ static void run_service(const char* name, unsigned lcore) {
 
 int main(int argc, char** argv) {
   begin(argc, argv, 1, "-l 0-4 --no-pci --vdev net_ib0,ip=10.0.0.2/24");
-  if (rte_lcore_count() < 4) rte_exit(EXIT_FAILURE, "give at least 4 lcores, as with -l 0-3\n");
+  const unsigned lcores = rte_lcore_count();
+  if (lcores < 4) rte_exit(EXIT_FAILURE, "give at least 4 lcores, as with -l 0-3\n");
 
   /* A service lcore is no longer a worker, so the next worker is another each time. */
   run_service("net_ib0_poller", rte_get_next_lcore(-1, 1, 0));
   run_service("net_ib0_mad", rte_get_next_lcore(-1, 1, 0));
-  const uint16_t queues = rte_lcore_count() - 1;
+  const uint16_t queues = lcores - 3;
   start_port(0, queues, (struct rte_eth_conf){0});
 
   uint16_t queue = 0;
