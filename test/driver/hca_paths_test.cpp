@@ -1,6 +1,7 @@
 // The direct path and the verbs path are chosen as documented, and give the same results.
 #include <fmt/core.h>
 #include <gtest/gtest.h>
+#include <rte_malloc.h>
 #include <rte_pmd_ib.h>
 
 #include <random>
@@ -41,6 +42,16 @@ rte_mbuf* chain_of(const Pool& pool, const Frame& frame, std::mt19937& random) {
   return head;
 }
 
+void send_until_on_fast_path(Port& from, Port& to, const Flow& flow) {
+  establish(from, to, flow);
+  EXPECT_TRUE(eventually([&] {
+    const std::uint64_t before = from.xstat("tx_handed_over");
+    from.send(udp_frame(flow, 0));
+    to.receive_udp(1);
+    return from.xstat("tx_handed_over") == before;
+  }));
+}
+
 struct Outcome {
   std::vector<Frame> sent;
   std::vector<Frame> received;
@@ -58,16 +69,8 @@ Outcome run_seeded_traffic(const std::string& path, unsigned seed) {
       Flow{.from = "10.0.0.1", .to = "10.0.0.2", .to_mac = neighbour_mac("10.0.0.2")},
       Flow{.from = "10.0.0.1", .to = "10.0.0.2"}, Flow{.from = "fd00::1", .to = "fd00::2"},
       Flow{.from = "10.0.0.1", .to = "239.1.2.3", .to_mac = {1, 0, 0x5e, 1, 2, 3}}};
-  for (const Flow& flow : flows) {
-    establish(from, to, flow);
-    // Until then packets go by the service's QP, and could be overtaken by those of other flows.
-    EXPECT_TRUE(eventually([&] {
-      const std::uint64_t before = from.xstat("tx_handed_over");
-      from.send(udp_frame(flow, 0));
-      to.receive_udp(1);
-      return from.xstat("tx_handed_over") == before;
-    }));
-  }
+  // Packets that go by the service's QP could be overtaken by those of other flows.
+  for (const Flow& flow : flows) send_until_on_fast_path(from, to, flow);
   rte_eth_xstats_reset(from.id());
 
   Outcome outcome;
@@ -161,6 +164,45 @@ TEST(HcaPaths, SingleQpSendsEverythingFromTheReceiveQp) {
     other.send(udp_frame({.from = "10.0.0.2", .to = "10.0.0.1"}, 7));
     EXPECT_EQ(intact_sequence(single.receive_udp(1).front()), 7U);
   }
+}
+
+TEST(HcaPaths, AnUnsignalledTailOnTheSingleQpIsNoStall) {
+  const Pool pool;
+  Port single{"id=1,ip=10.0.0.1/24,single_qp=1,path=direct,watchdog_ms=1500", pool};
+  Port other{"id=2,ip=10.0.0.2/24", pool};
+  const Flow out{.from = "10.0.0.1", .to = "10.0.0.2"};
+  const Flow in{.from = "10.0.0.2", .to = "10.0.0.1"};
+  establish(other, single, in);
+  send_until_on_fast_path(single, other, out);
+  EXPECT_TRUE(throughout(std::chrono::milliseconds{2500}, [&] {
+    other.send(udp_frame(in, 0));
+    single.poll();
+    return single.xstat("ib_resets") == 0;
+  }));
+}
+
+TEST(HcaPaths, AFrameInAPinnedBufferStaysMarkedAsExternal) {
+  constexpr unsigned kMbufs = 255;
+  const std::unique_ptr<void, void (*)(void*)> memory{
+      rte_malloc(nullptr, kMbufs * RTE_MBUF_DEFAULT_BUF_SIZE, 0), rte_free};
+  const rte_pktmbuf_extmem buffers{memory.get(), RTE_BAD_IOVA, kMbufs * RTE_MBUF_DEFAULT_BUF_SIZE,
+                                   RTE_MBUF_DEFAULT_BUF_SIZE};
+  const std::unique_ptr<rte_mempool, void (*)(rte_mempool*)> pinned{
+      rte_pktmbuf_pool_create_extbuf("pinned", kMbufs, 0, 0, RTE_MBUF_DEFAULT_BUF_SIZE,
+                                     SOCKET_ID_ANY, &buffers, 1),
+      rte_mempool_free};
+  const Pool pool;
+  Port from{"id=1,ip=10.0.0.1/24", pool};
+  Port to{"id=2,ip=10.0.0.2/24"};
+  to.configure(pool);
+  ASSERT_EQ(rte_eth_rx_queue_setup(to.id(), 0, 64, SOCKET_ID_ANY, nullptr, pinned.get()), 0);
+  to.start();
+  to.wait_link();
+  from.send(udp_frame({.from = "10.0.0.1", .to = "10.0.0.2"}, 0));
+  rte_mbuf* frame = nullptr;
+  ASSERT_TRUE(eventually([&] { return rte_eth_rx_burst(to.id(), 0, &frame, 1) == 1; }));
+  EXPECT_TRUE(RTE_MBUF_HAS_EXTBUF(frame));
+  rte_pktmbuf_free(frame);
 }
 
 TEST(HcaPaths, ADatagramLongerThanTheMbufIsCountedAndTheQueueLives) {

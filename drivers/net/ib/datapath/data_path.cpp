@@ -93,6 +93,7 @@ bool DataPath::is_quiet() const noexcept {
 }
 
 void DataPath::surrender(Quarantine& quarantine) noexcept {
+  stand_in_for_poller();  // So that what has arrived is counted.
   poller_->surrender(quarantine);
   for (const auto& sender : senders_) sender->surrender(quarantine);
   Counters& counters = port_.snapshot.counted.service;
@@ -114,7 +115,10 @@ void DataPath::supervise_poller(Instant now) noexcept {
   if (port_.devargs.poller == PollerMode::kAuto && poller_->runs_on_service() != on_service) {
     poller_->set_runs_on_service(on_service);
   }
-  if (on_service || in_bursts) return;
+  if (!on_service && !in_bursts) stand_in_for_poller();
+}
+
+void DataPath::stand_in_for_poller() noexcept {
   std::uint64_t moved = 0;
   for (unsigned batch = 1; batch != 0 && moved < posted_mbufs_; moved += batch) {
     batch = poller_->poll(Poller::Role::kStandIn);

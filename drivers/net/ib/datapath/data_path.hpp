@@ -75,6 +75,7 @@ class DataPath {
   [[nodiscard]] std::span<Handover> handovers() noexcept { return handovers_; }
 
  private:
+  void stand_in_for_poller() noexcept;
   [[nodiscard]] std::span<const std::unique_ptr<ReceiveQueue>> rx_queues() const noexcept;
   [[nodiscard]] std::span<const std::unique_ptr<SendQueue>> tx_queues() const noexcept;
 

@@ -21,7 +21,7 @@ void Distributor::deliver(Screened& screened, unsigned count) noexcept {
       queues = queues << 8 | rss_.queue_of(hash);
       mbuf->hash.rss = hash.value;
       if (hash.valid) [[likely]] {
-        mbuf->ol_flags = RTE_MBUF_F_RX_RSS_HASH;
+        mbuf->ol_flags |= RTE_MBUF_F_RX_RSS_HASH;
       }
     }
     constexpr std::uint64_t kLowBitOfEachByte = 0x0101'0101'0101'0101;

@@ -34,17 +34,22 @@ std::vector<hca::Piece> layout_of(const PollerSetup& setup) {
   return layout;
 }
 
+bool has_pinned_buffers(rte_mempool* pool) {
+  return (rte_pktmbuf_priv_flags(pool) & RTE_PKTMBUF_POOL_F_PINNED_EXT_BUF) != 0;
+}
+
 // The fields from data_off to ol_flags.
 using Rearm [[gnu::vector_size(16)]] = std::uint64_t;
 
-Rearm rearm_of_a_frame(std::uint16_t port_id) {
+Rearm rearm_of_a_frame(std::uint16_t port_id, rte_mempool* pool) {
   static_assert(offsetof(rte_mbuf, ol_flags) == offsetof(rte_mbuf, data_off) + 8);
   rte_mbuf model{};
   model.data_off = kFrameOffset;
   rte_mbuf_refcnt_set(&model, 1);
   model.nb_segs = 1;
   model.port = port_id;
-  return Rearm{load<std::uint64_t>(&model.data_off), 0};
+  return Rearm{load<std::uint64_t>(&model.data_off),
+               has_pinned_buffers(pool) ? RTE_MBUF_F_EXTERNAL : 0};
 }
 
 [[gnu::always_inline]] inline void stamp(rte_mbuf* mbuf, Rearm rearm, std::uint32_t length) {
@@ -81,13 +86,12 @@ class RingPoller final : public Poller {
       : Poller{setup.node},
         slots_{make_array<rte_mbuf*>(setup.node, setup.queue.entries * setup.mbufs_per_entry)},
         pool_{setup.pool},
-        rearm_{rearm_of_a_frame(setup.port_id)},
+        rearm_{rearm_of_a_frame(setup.port_id, pool_)},
         entries_{setup.queue.entries},
         first_room_{first_room_of(pool_)},
         buffer_offset_{static_cast<std::uint32_t>(sizeof(rte_mbuf) + rte_pktmbuf_priv_size(pool_))},
         mbufs_per_entry_{setup.mbufs_per_entry},
-        uniform_{mbufs_per_entry_ == 1 && setup.regions.size() == 1 &&
-                 (rte_pktmbuf_priv_flags(pool_) & RTE_PKTMBUF_POOL_F_PINNED_EXT_BUF) == 0},
+        uniform_{mbufs_per_entry_ == 1 && setup.regions.size() == 1 && !has_pinned_buffers(pool_)},
         may_skip_ring_{uniform_ && setup.queues.size() == 1},
         distributor_{setup.queues, setup.rss, setup.counters},
         counters_{setup.counters},

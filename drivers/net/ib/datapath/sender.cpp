@@ -347,6 +347,8 @@ class SharedSender final : public Sender {
   }
   Progress reclaim() noexcept override {
     return locked(progress_.load(std::memory_order_relaxed), [&] {
+      // To the service, the application's unsignalled tail would look like a stalled adapter.
+      (void)sender_->clean_up(0);
       const Progress progress = sender_->reclaim();
       progress_.store(progress, std::memory_order_relaxed);
       return progress;

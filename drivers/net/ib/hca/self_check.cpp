@@ -26,7 +26,7 @@ constexpr std::array<Shape, 5> kShapes{{{"inline", 0, false},
 
 // Small, so that the datagrams go round every ring, the CQs included.
 constexpr std::uint32_t kCheckEntries = 8;
-constexpr unsigned kRounds = 5;
+constexpr unsigned kRounds = 2 * kCheckEntries + 1;
 constexpr std::uint32_t kPieceLength = 70;
 // The payloads are at the start of the send queue's buffer, and the receive buffers after them.
 constexpr std::uint32_t kArea = 512;
@@ -93,7 +93,7 @@ class SelfCheck {
   // Each round has other bytes, so that a stale buffer does not pass.
   [[nodiscard]] ByteView payload_of(const Shape& shape, unsigned round) const {
     return queue_.buffer.subspan(kInlineLeadIn + round, shape.pieces == 0
-                                                            ? kMaxInlinePayload - 9 * round
+                                                            ? kMaxInlinePayload - 3 * round
                                                             : shape.pieces * kPieceLength);
   }
 
@@ -133,8 +133,9 @@ class SelfCheck {
 
   template <class Condition>
   bool await(const Condition& condition) {
+    const Instant deadline = Clock::now() + kPatience;
     for (;;) {
-      const bool expired = Clock::now() > deadline_;
+      const bool expired = Clock::now() > deadline;
       if (condition()) return true;
       (void)sends_.completed();  // A failed send shows only there.
       if (expired || fault_.get().kind != CompletionFault::Kind::kNone) return false;
@@ -159,7 +160,6 @@ class SelfCheck {
   Mlx5SendRing sends_;
   Mlx5ReceiveRing receives_;
   unsigned received_ = 0;
-  Instant deadline_ = Clock::now() + kPatience;
 };
 
 }  // namespace
@@ -171,7 +171,13 @@ std::optional<std::string> check_direct_path(const Device& device, const PortSta
   if (full == status.pkeys.end()) {
     return "the port is a full member of no partition, so it cannot send to itself";
   }
-  return SelfCheck{device, status, static_cast<std::uint16_t>(full - status.pkeys.begin())}.run();
+  try {
+    return SelfCheck{device, status, static_cast<std::uint16_t>(full - status.pkeys.begin())}.run();
+  } catch (const Failure& failure) {
+    // No thread domain, or rings of another shape. The verbs path needs neither.
+    if (failure.code() != ENOTSUP && failure.code() != ENOSPC) throw;
+    return failure.what();
+  }
 }
 
 }  // namespace ibpmd::driver::hca
