@@ -129,6 +129,9 @@ class FastPath {
     std::uint64_t source = 0;
     if (is_plain_ipv4(datagram, ip, payload, kDhcpClientPort)) [[likely]] {
       source = senders_[raw(Family::ipv4)][raw(slid)].get();
+      if ((source & kOutright) == 0) [[unlikely]] {
+        source = sender_among_several(load_be<std::uint32_t>(ip + kIpv4SourceAt), slid);
+      }
     } else if (is_plain_ipv6(datagram, ip, payload)) {
       source = senders_[raw(Family::ipv6)][raw(slid)].get();
     }
@@ -213,6 +216,16 @@ class FastPath {
     return holds_be16(type, raw(EtherType::ipv6)) && ip[0] >> 4 == 6 &&
            load_be<std::uint16_t>(ip + kIpv6LengthAt) + kIpv6HeaderSize == length &&
            ip[kIpv6ProtocolAt] != kIcmpv6;
+  }
+
+  // For a LID with many IPv4 addresses, as a host of containers has. 0 if it takes a search to
+  // tell.
+  [[nodiscard, gnu::always_inline]] std::uint64_t sender_among_several(std::uint32_t address,
+                                                                       Lid slid) const noexcept {
+    const std::uint64_t mac = raw(ipv4_neighbour_mac(address));
+    const bool is_there = routes_.is_in_first_slot(mac) &&
+                          static_cast<Lid>(details_[mac % RouteTable::kSize].get()) == slid;
+    return is_there ? big_endian(mac << 16 | raw(EtherType::ipv4)) : 0;
   }
 
   [[nodiscard]] static bool is_to_group(const std::uint8_t* datagram, bool has_grh) noexcept {

@@ -53,6 +53,10 @@ class SlotTable {
     return tag - head - length <= kLimitMask && slot.tag.get() == tag;
   }
 
+  [[nodiscard]] bool is_in_first_slot(std::uint64_t key) const noexcept {
+    return slots_[key % kSize].tag.get() >> kKeyShift == key;
+  }
+
   // Marks the entry as used, unless told not to.
   [[nodiscard]] std::optional<Entry> find(std::uint64_t key, bool mark = true) const noexcept {
     for (unsigned probe = 0; probe < kProbes; ++probe) {

@@ -74,6 +74,10 @@ void add_benchmarks() {
     add_forwarding("cold", entrant, 64, {.round = 1024, .depth = 4096}, Cache::cold);
   }
   add_forwarding("neighbours", kDirect, 10'000, {.neighbours = 10'000});
+  for (const unsigned neighbours : {1U, 10'000U}) {
+    add_forwarding("send", {"net_ib_direct", net_ib_sending}, neighbours,
+                   {.neighbours = neighbours});
+  }
   add_forwarding("stage", {"poller", poller_stage}, 64, {});
   add_forwarding("stage", {"queues", queue_stage}, 64, {});
 

@@ -71,7 +71,7 @@ class IbSubject : public Subject {
   PausedDevices paused_;
 };
 
-class InlinePoller final : public IbSubject {
+class InlinePoller : public IbSubject {
  public:
   InlinePoller(const Workload& workload, const char* devargs) : IbSubject{workload, devargs, 1} {
     acquaint(peer_, port_, [this] { forward(workload_.round); });
@@ -90,6 +90,40 @@ class InlinePoller final : public IbSubject {
     rte_mbuf* none = nullptr;
     rte_eth_rx_burst(port_.id(), 0, &none, 0);
   }
+};
+
+// Receives a round off the clock, so that only sending it back is timed.
+class SendOnly final : public InlinePoller {
+ public:
+  explicit SendOnly(const Workload& workload)
+      : InlinePoller{workload, "path=direct,poller=inline"} {}
+
+  void load() override {
+    InlinePoller::load();
+    frames_.resize(workload_.round);
+    frames_.resize(rte_eth_rx_burst(port_.id(), 0, frames_.data(), frames_.size()));
+    for (rte_mbuf* frame : frames_) swap_macs(rte_pktmbuf_mtod(frame, void*));
+    sent_ = 0;
+  }
+
+  void forward(unsigned packets) override {
+    const std::size_t end = std::min<std::size_t>(sent_ + packets, frames_.size());
+    while (sent_ < end) {
+      const std::size_t burst = std::min<std::size_t>(workload_.burst, end - sent_);
+      if (rte_eth_tx_burst(port_.id(), 0, &frames_[sent_], burst) != burst) {
+        throw std::runtime_error{"the send queue is full"};
+      }
+      sent_ += burst;
+    }
+  }
+
+  bool check() override {
+    return check_with([this] { InlinePoller::forward(workload_.round); });
+  }
+
+ private:
+  std::vector<rte_mbuf*> frames_;
+  std::size_t sent_ = 0;
 };
 
 class Pipeline final : public IbSubject {
@@ -171,6 +205,8 @@ SubjectPtr net_ib_direct(const Workload& workload) {
 SubjectPtr net_ib_verbs(const Workload& workload) {
   return std::make_unique<InlinePoller>(workload, "path=verbs,poller=inline");
 }
+
+SubjectPtr net_ib_sending(const Workload& workload) { return std::make_unique<SendOnly>(workload); }
 
 SubjectPtr poller_stage(const Workload& workload) {
   return std::make_unique<Pipeline>(workload, Pipeline::Timed::poller);

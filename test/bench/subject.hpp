@@ -51,6 +51,8 @@ SubjectPtr raw_verbs(const Workload& workload);
 SubjectPtr raw_rings(const Workload& workload);
 SubjectPtr net_memif(const Workload& workload);
 SubjectPtr net_null(const Workload& workload);
+// net_ib_direct, with only its rte_eth_tx_burst timed.
+SubjectPtr net_ib_sending(const Workload& workload);
 // The two halves of net_ib_direct with a poller lcore and RSS. The other half is not timed.
 SubjectPtr poller_stage(const Workload& workload);
 SubjectPtr queue_stage(const Workload& workload);
