@@ -51,6 +51,7 @@ struct Interface::Parts {
   Claims claims;
   Translator translator;
   std::uint32_t link_mtu = 0;
+  bool detaching = false;  // A detach that ran out of memory is finished by the next.
   bool promiscuous = false;
   bool all_multicast = false;
   std::vector<IpAddress> guessed_groups;
@@ -162,11 +163,13 @@ void Interface::attach(const Attachment& attachment, Instant now) {
 
 void Interface::detach(Instant now) {
   Parts& parts = parts_->at(now);
-  if (!std::exchange(parts.context.attached, false)) return;
+  if (std::exchange(parts.context.attached, false)) parts.detaching = true;
+  if (!parts.detaching) return;
   parts.context.sa_away = false;
   parts.groups.detach();
   parts.update_link();
   parts.neighbours.detach();
+  parts.detaching = false;
 }
 
 void Interface::on_subnet_change(Lid lid, Instant now) {

@@ -91,6 +91,14 @@ std::size_t AllocationFaults::failures() const {
 
 }  // namespace ibpmd::test
 
+// These pass the request on, so that a sanitizer still pairs each with its release.
+// NOLINTNEXTLINE(misc-new-delete-overloads)
+[[gnu::noinline]] void* operator new(std::size_t size) {
+  static auto* const next = ibpmd::test::next_definition<void*(std::size_t)>("_Znwm");
+  if (ibpmd::test::must_fail(__builtin_return_address(0))) throw std::bad_alloc{};
+  return next(size);
+}
+
 void* rte_zmalloc_socket(const char* type, std::size_t size, unsigned align, int socket) {
   using namespace ibpmd::test;
   static auto* const next = next_definition<decltype(rte_zmalloc_socket)>("rte_zmalloc_socket");

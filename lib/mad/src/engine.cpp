@@ -117,11 +117,18 @@ RequestId Engine::Core::submit(Request request, Callback done, const Options& op
   // Joins commute. Any other write may undo an earlier one, which a repeat must then not ride on.
   const bool joins = request.method == Method::kSet && request.attribute == McMemberRecord::kId;
   if (!reads && !joins && request.mgmt_class == Class::kSa) shared_writes_.clear();
-  if (!key.empty()) shared.emplace(key, id);
-  scheduler_.add(destination_of(request), id);
-  jobs_[id] = {std::make_unique<Transaction>(context, tids_, id, std::move(request), options),
-               {id},
-               std::move(key)};
+  const Destination destination = destination_of(request);
+  try {
+    jobs_[id] = {
+        std::make_unique<Transaction>(context, tids_, id, std::move(request), options), {id}, key};
+    if (!key.empty()) shared.emplace(key, id);
+    scheduler_.add(destination, id);
+  } catch (const std::bad_alloc&) {
+    shared.erase(key);
+    jobs_.erase(id);
+    callers_.erase(id);
+    throw;
+  }
   return id;
 }
 

@@ -13,7 +13,7 @@ Destination destination_of(const Request& request) noexcept {
   return Destination{hash | std::uint64_t{1} << 63};
 }
 
-Scheduler::Scheduler(const Limits& limits) noexcept
+Scheduler::Scheduler(const Limits& limits)
     : limits_{limits},
       sa_gap_{limits.sa_requests_per_second == 0
                   ? Duration::zero()

@@ -16,7 +16,7 @@ enum class Destination : std::uint64_t { kSa = 0 };
 
 class Scheduler {
  public:
-  explicit Scheduler(const Limits& limits) noexcept;
+  explicit Scheduler(const Limits& limits);
 
   [[nodiscard]] bool has_room(Destination destination) const;
   void add(Destination destination, RequestId id);
