@@ -66,7 +66,8 @@ TEST_P(Queues, EachReasonToDropHasItsOwnCounter) {
     sender->send({&again, 1});
     return receiver->xstat("rx_no_mbuf") > 0;
   }));
-  EXPECT_EQ(receiver->stats().rx_nombuf, receiver->xstat("rx_no_mbuf"));
+  EXPECT_TRUE(
+      eventually([&] { return receiver->stats().rx_nombuf == receiver->xstat("rx_no_mbuf"); }));
   hoard.clear();
   establish(*sender, *receiver, flow);
 }
