@@ -3,6 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <span>
 #include <string_view>
 
@@ -121,5 +123,11 @@ int main(int argc, char** argv) {
     return word == "--benchmark_list_tests" || word == "--help";
   });
   if (runs_nothing) return run();
-  return ibpmd::test::run_on_subnet(argv, setup, run);
+  return ibpmd::test::run_on_subnet(argv, setup, [&]() -> int {
+    const int status = run();
+    // No rte_eal_cleanup(). After net_memif has been used, DPDK 22.11's interrupt thread can read
+    // an interrupt handle in the memory that it unmaps.
+    std::fflush(nullptr);
+    std::_Exit(status);
+  });
 }
