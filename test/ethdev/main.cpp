@@ -12,5 +12,6 @@ int main(int argc, char** argv) {
     setup.memory = {"--in-memory"};
     GTEST_FLAG_SET(filter, "OnHugepages.*");
   }
+  setup.fork_protection = argc < 2 || std::string_view{argv[1]} != "--no-fork-protection";
   return ibpmd::test::run_tests(argc, argv, setup);
 }

@@ -23,10 +23,11 @@ fast_path_test = executable('fast_path_test', 'fast_path_test.cpp',
   dependencies: ethdev_test_deps, link_with: ethdev_fixture, export_dynamic: true,
   override_options: test_options)
 
-on_subnet = {'protocol': 'gtest', 'env': test_env, 'depends': test_needs, 'is_parallel': false,
-             'timeout': 600}
-test('ethdev', ethdev_test, args: '--gtest_filter=-Threaded.*:OnHugepages.*', suite: 'ethdev',
-  kwargs: on_subnet)
+on_subnet = {'protocol': 'gtest', 'env': test_env, 'depends': test_needs, 'timeout': 600}
+test('ethdev', ethdev_test, args: '--gtest_filter=-Threaded.*:OnHugepages.*:*RoundsOf*',
+  suite: 'ethdev', kwargs: on_subnet)
+test('ethdev-rounds', ethdev_test, args: ['--no-fork-protection', '--gtest_filter=*RoundsOf*'],
+  suite: 'ethdev', kwargs: on_subnet)
 test('ethdev-threaded', ethdev_test, args: '--gtest_filter=Threaded.*',
   suite: ['ethdev', 'threaded'], kwargs: on_subnet)
 test('ethdev-fast-path', fast_path_test, suite: 'ethdev', kwargs: on_subnet)

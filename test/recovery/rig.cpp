@@ -68,7 +68,7 @@ void warm_up() {
 
 Setup rig_setup(const std::string& hca) {
   hca_in_use = hca;
-  return {.up = {"--devices", "2", "--hca", hca}};
+  return {.up = {"--devices", "2", "--hca", hca}, .fork_protection = false};
 }
 
 std::string subject_device() { return hca_in_use + "_0"; }

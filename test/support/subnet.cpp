@@ -1,5 +1,6 @@
 #include "support/subnet.hpp"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <rte_eal.h>
@@ -117,7 +118,15 @@ std::string floating_lcores(unsigned count) {
   return fmt::format("(0-{})@({})", count - 1, cpus);
 }
 
+// DPDK's mlx5 driver turns it on as EAL loads it, unless libibverbs has seen memory before.
+void forgo_fork_protection() {
+  void* const verbs = dlopen("libibverbs.so.1", RTLD_NOW);
+  using DontFork = int(void*, std::size_t);
+  reinterpret_cast<DontFork*>(dlsym(verbs, "ibv_dontfork_range"))(nullptr, 0);
+}
+
 int run_in_eal(const Setup& setup, const std::function<int()>& body) {
+  if (!setup.fork_protection) forgo_fork_protection();
   const char* level = std::getenv("IBPMD_TEST_LOG");
   Words words = {"test",
                  "--no-pci",

@@ -19,7 +19,9 @@ struct Setup {
   unsigned lcores = 1;                         // Each may use any CPU.
   Words memory = {"--no-huge", "-m", "1024"};  // Untouched pages cost nothing.
   Words wrapper{};  // A command to run the program under, such as valgrind.
-  Words eal{};      // More EAL arguments.
+  // With it libibverbs reads /proc/self/smaps for each queue, which is most of what a start costs.
+  bool fork_protection = true;
+  Words eal{};  // More EAL arguments.
 };
 
 // Brings the subnet up, runs this program again under `ibpmd-sim exec`, and takes the subnet down

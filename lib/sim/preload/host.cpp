@@ -15,7 +15,7 @@ namespace ibpmd::sim {
 namespace {
 
 // Every read() and write() of the process asks, perhaps from a signal handler.
-constinit std::array<std::atomic<bool>, 1 << 20> simulated_fds{};
+constinit std::array<bool, 1 << 20> simulated_fds{};
 constinit std::atomic<unsigned> forks{};
 constinit std::atomic<pid_t> table_owner{};
 constinit std::mutex table_mutex, making_mutex;
@@ -52,12 +52,12 @@ int install_file(Fd fd, std::shared_ptr<File> file) {
   require(static_cast<size_t>(fd.get()) < simulated_fds.size(), EMFILE);
   const std::lock_guard lock(table_mutex);
   file.swap(file_table()[fd.get()]);
-  simulated_fds[fd.get()] = true;
+  std::atomic_ref{simulated_fds[fd.get()]} = true;
   return fd.release();
 }
 
 bool is_simulated(int fd) noexcept {
-  return static_cast<size_t>(fd) < simulated_fds.size() && simulated_fds[fd] &&
+  return static_cast<size_t>(fd) < simulated_fds.size() && std::atomic_ref{simulated_fds[fd]} &&
          !InsideSimulator::now();
 }
 
@@ -73,7 +73,7 @@ void close_file(int fd) {
   std::shared_ptr<File> file;
   {
     const std::lock_guard lock(table_mutex);
-    simulated_fds[fd] = false;
+    std::atomic_ref{simulated_fds[fd]} = false;
     if (auto entry = file_table().extract(fd)) file = std::move(entry.mapped());
   }
   if (file && !file->is_inherited()) file->close();
