@@ -62,9 +62,11 @@ class OnEachPath : public PortPair, public testing::WithParamInterface<const cha
   std::string more_devargs() const override { return std::string{",path="} + GetParam(); }
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
 #define IBPMD_ON_EACH_PATH(Suite)                                       \
   class Suite : public OnEachPath {};                                   \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("direct", "verbs"), \
                            [](const auto& path) { return path.param; })
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace ibpmd::test

@@ -31,7 +31,7 @@ TEST_F(Surface, DescribesTheAdapterAndItsLink) {
   EXPECT_EQ(ib.link_mtu, 2044);
   rte_eth_link link{};
   ASSERT_EQ(rte_eth_link_get(sender->id(), &link), 0);
-  EXPECT_NEAR(link.link_speed, ib.lanes * ib.lane_mbps, link.link_speed / 20);
+  EXPECT_NEAR(link.link_speed, ib.lanes * ib.lane_mbps, link.link_speed / 20.0);
   EXPECT_EQ(link.link_duplex, RTE_ETH_LINK_FULL_DUPLEX);
   EXPECT_NE(info.speed_capa & rte_eth_speed_bitflag(link.link_speed, link.link_duplex), 0);
   const std::string status = sim({"exec", "h1", "--", "ibstat", "mlx5_0", "1"});
