@@ -153,6 +153,11 @@ TEST_P(FastPath, TakesNoLockMakesNoSystemCallAndAllocatesOnlyMbufs) {
           << receiver->describe();
     };
     const bool observed = run_observed([&] {
+#ifdef __SANITIZE_ADDRESS__
+      // The sanitizer maps memory when a thread first uses a library's thread-local variables.
+      exchange(0);
+      system_calls = 0;
+#endif
       for (std::uint32_t round = 0; round < 200 && !HasFailure(); ++round) exchange(round);
     });
     if (!observed) GTEST_SKIP() << kNoSeccomp;

@@ -15,7 +15,7 @@ class ChainMaker {
       : pool_{pool}, other_pool_{other_pool}, random_{seed} {}
   ~ChainMaker() {
     for (const auto& [mbuf, bytes] : shared_) {
-      EXPECT_EQ(std::memcmp(rte_pktmbuf_mtod(mbuf, void*), bytes.data(), bytes.size()), 0)
+      EXPECT_TRUE(std::equal(bytes.begin(), bytes.end(), rte_pktmbuf_mtod(mbuf, std::uint8_t*)))
           << "a shared buffer was written to";
       rte_pktmbuf_free(mbuf);
     }

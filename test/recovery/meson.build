@@ -14,10 +14,15 @@ recovery_test = executable('recovery_test',
   'unwind_test.cpp', 'wedge_test.cpp',
   dependencies: [rig_dep, cxx.find_library('dl', required: false)],
   override_options: test_options + ['unity=on', 'unity_size=9'])
-test('recovery', recovery_test,
-  protocol: 'gtest', env: test_env, depends: test_needs, timeout: 600)
-test('recovery_mlx4', recovery_test, args: ['--hca=mlx4', '--gtest_filter=Either/*verbs_service*'],
-  protocol: 'gtest', env: test_env, depends: test_needs, timeout: 600)
+# In parts, since these mostly wait, and so can run side by side.
+foreach name, args : {
+  'recovery': ['--gtest_filter=-*Unwinding*:*OutOfMemory*:*Soak*'],
+  'recovery_unwinding': ['--gtest_filter=*Unwinding*:*OutOfMemory*:*Soak*'],
+  'recovery_mlx4': ['--hca=mlx4', '--gtest_filter=Either/*verbs_service*'],
+}
+  test(name, recovery_test, args: args,
+    protocol: 'gtest', env: test_env, depends: test_needs, timeout: 900)
+endforeach
 
 test('recovery_after_cleanup', executable('after_cleanup_test', 'after_cleanup_test.cpp',
     dependencies: rig_dep, override_options: test_options),
