@@ -133,7 +133,7 @@ std::uint64_t DataPath::mbufs_on_adapter() const noexcept {
 
 std::uint64_t DataPath::mbufs_in_rings() const noexcept {
   std::uint64_t count = 0;
-  for (const auto& queue : rx_queues()) count += rte_ring_count(queue->ring.get());
+  for (const auto& queue : rx_queues()) count += queue->waiting();
   return count;
 }
 

@@ -115,7 +115,7 @@ class RingPoller final : public Poller {
                         std::uint16_t room) noexcept override {
     if (may_skip_ring_ && !distributor_.hashes() && lock_.try_lock()) [[likely]] {
       // What is in the ring came first. Only the lock's holder adds to it.
-      const bool skip = rte_ring_empty(queue.ring.get()) != 0;
+      const bool skip = queue.waiting() == 0;
       const std::uint16_t count = skip ? receive_directly(queue, frames, room) : 0;
       lock_.unlock();
       if (skip) [[likely]] {
@@ -123,8 +123,7 @@ class RingPoller final : public Poller {
       }
     }
     // With one queue, polling ahead of the reader would only move the backlog into its ring.
-    if (!distributor_.has_one_queue() || rte_ring_count(queue.ring.get()) < room)
-      poll(Role::kApplication);
+    if (!distributor_.has_one_queue() || queue.waiting() < room) poll(Role::kApplication);
     return queue.receive_from_ring(frames, room);
   }
 

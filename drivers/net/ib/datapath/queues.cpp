@@ -106,7 +106,7 @@ std::uint32_t rx_queue_count(void* queue) noexcept {
   auto& rx = *static_cast<ReceiveQueue*>(queue);
   if (!rx.gate.enter()) return 0;
   if (!rx.poller->runs_on_service()) rx.poller->poll(Poller::Role::kApplication);
-  const std::uint32_t count = rte_ring_count(rx.ring.get());
+  const std::uint32_t count = rx.waiting();
   rx.gate.leave();
   return count;
 }

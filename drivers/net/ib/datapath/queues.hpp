@@ -19,6 +19,11 @@ struct alignas(64) ReceiveQueue : OnNode {
         descriptors{size} {}
   ~ReceiveQueue() { flush(); }
 
+  // For any thread. rte_ring_count() reads without atomics, and in the other order.
+  [[nodiscard]] std::uint32_t waiting() const noexcept {
+    const std::uint32_t taken = __atomic_load_n(&ring->cons.tail, __ATOMIC_ACQUIRE);
+    return __atomic_load_n(&ring->prod.tail, __ATOMIC_RELAXED) - taken;
+  }
   // Frees what waits in the ring, and returns how many packets that was. The gate must be empty.
   unsigned flush() noexcept;
   // Turns stashed datagrams into frames, and returns how many are left. It counts their bytes.
