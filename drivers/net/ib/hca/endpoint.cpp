@@ -149,7 +149,8 @@ Endpoint::Attachment::Attachment(ibv_qp* qp, const Gid& group, Lid mlid)
   if (error == ENOMEM) {
     fail(ENOSPC, "cannot attach to group {}: the adapter has no more groups", to_string(group));
   }
-  done(error, "attach to group " + to_string(group));
+  // Nothing may throw after a success: the QP could then never be destroyed.
+  if (error != 0) fail_step("attach to group " + to_string(group), error);
 }
 
 Endpoint::Attachment::~Attachment() {
