@@ -53,7 +53,7 @@ start_testpmd() {
   pid[$1]=$!
   exec {descriptor}>"$work/$1.keys"
   keyboard[$1]=$descriptor
-  wait_for "$1" 'testpmd> ' >/dev/null
+  wait_for "$1" '^Done$' >/dev/null
   wait_for "$1" 'net_ib0: .*direct.*'
   wait_for "$1" 'net_ib0: joined.*'
 }

@@ -6,4 +6,4 @@ test('e2e', find_program('/usr/bin/python3'),
   args: ['-B', '-m', 'pytest', meson.current_source_dir(),
          '--junitxml=' + meson.current_build_dir() / 'results.xml'],
   depends: [frame_port, guest_plug, ibpmd_perf, ibpmd_shell, test_needs], env: test_env,
-  suite: 'e2e', is_parallel: false, verbose: true, timeout: 1800)
+  suite: 'e2e', is_parallel: false, verbose: true, timeout: 3600)

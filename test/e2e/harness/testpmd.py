@@ -7,7 +7,9 @@ from pathlib import Path
 from .dpdk import DpdkProgram
 from .wait import DEADLINE
 
-PROMPT = "testpmd> "
+# testpmd writes its prompt a character at a time, and other threads print whole lines meanwhile.
+OTHER_LINES = r"(?:\n|(?:Port \d+|net_ib\d*|EAL): .*\n)*"
+PROMPT = OTHER_LINES.join("testpmd> ")
 # Spinning lcores give way to the threads that play the hardware, which a real adapter has.
 WORKER_NICENESS = 5
 
