@@ -106,7 +106,11 @@ TEST_P(Unwinding, EachCommandOfStartFailsInTurnAndTheSameWayTwice) {
 TEST_P(Unwinding, EachCommandOfStopFailsInTurn) {
   bring_up("", small());
   unsigned nth = 1;
-  for (; with_failing_command(nth, [&] { port->stop(); }); ++nth) {
+  // Broadcast, 224.0.0.1 and ff02::1 each add a command, and two are joined after the link is up.
+  const auto has_joined_all = [] {
+    return eventually([] { return counters_of().attachments >= 3; });
+  };
+  for (; has_joined_all() && with_failing_command(nth, [&] { port->stop(); }); ++nth) {
     ASSERT_TRUE(pool->all_home()) << nth;
     port->start();
     port->wait_link();
