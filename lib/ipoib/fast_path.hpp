@@ -75,7 +75,7 @@ class FastPath {
   // Never writes to the frame.
   [[nodiscard]] Outbound outbound(const std::uint8_t* frame, std::uint32_t length) const noexcept {
     Route route{};
-    if (!outbound_at_once(frame, length, route)) [[unlikely]] {
+    if (!outbound_at_once(frame, std::size_t{length} - kEthernetHeaderSize, route)) [[unlikely]] {
       return outbound_in_full(frame, length);
     }
     return {route, length - kEthernetHeaderSize,
@@ -83,11 +83,11 @@ class FastPath {
   }
 
   // The two halves of outbound(), for a caller with a tight loop of its own. True means: send all
-  // that follows the Ethernet header. After false, ask outbound_in_full().
+  // that follows the Ethernet header, which is `payload` bytes. After false, ask
+  // outbound_in_full().
   [[nodiscard, gnu::always_inline]] bool outbound_at_once(const std::uint8_t* frame,
-                                                          std::uint32_t length,
+                                                          std::size_t payload,
                                                           Route& route) const noexcept {
-    const std::uint32_t payload = length - kEthernetHeaderSize;
     if (payload - kShortestPlain > kLongestPayload - kShortestPlain) [[unlikely]] {
       return false;
     }
@@ -96,11 +96,22 @@ class FastPath {
     if (!is_plain_ipv4(type, ip, payload, kDhcpServerPort)) [[unlikely]] {
       if (!is_plain_ipv6(type, ip, payload)) return false;
     }
-    std::uint64_t word = 0;
-    const bool found =
-        routes_.find_at_once(load_be<std::uint64_t>(frame) & ~std::uint64_t{0xffff}, payload, word);
-    route = Route{word};
-    return found;
+    return route_by_mac(frame, payload, route);
+  }
+  // For frames that FourAtOnce has checked. The route that a MAC names serves all frames to it that
+  // are no longer. The second also takes what testpmd and l2fwd send: a MAC that names nobody.
+  [[nodiscard, gnu::always_inline]] bool route_by_mac(const std::uint8_t* frame,
+                                                      std::size_t payload,
+                                                      Route& route) const noexcept {
+    return route_at_once(load_be<std::uint64_t>(frame) & ~std::uint64_t{0xffff}, payload, route);
+  }
+  [[nodiscard, gnu::always_inline]] bool route_plain_ipv4(const std::uint8_t* frame,
+                                                          std::size_t payload,
+                                                          Route& route) const noexcept {
+    if (route_by_mac(frame, payload, route)) [[likely]] {
+      return true;
+    }
+    return route_by_address(frame, payload, route);
   }
   [[nodiscard]] Outbound outbound_in_full(const std::uint8_t* frame,
                                           std::uint32_t length) const noexcept;
@@ -130,7 +141,7 @@ class FastPath {
     if (is_plain_ipv4(datagram, ip, payload, kDhcpClientPort)) [[likely]] {
       source = senders_[raw(Family::ipv4)][raw(slid)].get();
       if ((source & kOutright) == 0) [[unlikely]] {
-        source = sender_among_several(load_be<std::uint32_t>(ip + kIpv4SourceAt), slid);
+        source = sender_among_several(ip, slid);
       }
     } else if (is_plain_ipv6(datagram, ip, payload)) {
       source = senders_[raw(Family::ipv6)][raw(slid)].get();
@@ -139,8 +150,7 @@ class FastPath {
     if ((source & destination & kOutright) == 0) [[unlikely]] {
       return false;
     }
-    store(datagram - kFrameLead, destination);
-    store(datagram - kFrameLead + kMacSize, source);
+    write_header(datagram, destination, source);
     return true;
   }
   [[nodiscard]] Inbound inbound_in_full(std::uint8_t* datagram, std::uint32_t length,
@@ -191,6 +201,9 @@ class FastPath {
   void set_dhcp_client(std::uint32_t transaction, Mac mac) noexcept;
 
  private:
+  friend class FourAtOnce;
+
+  static constexpr std::uint32_t kVersionAndLength = 0xff00ffff;  // Of IPv4's first word.
   static constexpr std::uint32_t kShortestPlain = kIpv4HeaderSize + kUdpHeaderSize;
   // The last two bytes of a word of senders_ or receiver_: not zero if it can be stored as it is.
   static constexpr std::uint64_t kOutright = big_endian(std::uint64_t{0xffff});
@@ -204,11 +217,17 @@ class FastPath {
                                                               const std::uint8_t* ip,
                                                               std::uint32_t length,
                                                               std::uint16_t dhcp_port) noexcept {
-    constexpr std::uint32_t kVersionAndLength = 0xff00ffff;
-    return holds_be16(type, raw(EtherType::ipv4)) &&
-           (load_be<std::uint32_t>(ip) & kVersionAndLength) ==
-               (kIpv4WithoutOptions << 24) + length &&
-           !holds_be16(ip + kIpv4HeaderSize + kUdpDestinationAt, dhcp_port);
+    if (!holds_be16(type, raw(EtherType::ipv4))) [[unlikely]] {
+      return false;
+    }
+    if (((load_be<std::uint32_t>(ip) & kVersionAndLength) - length) != kIpv4WithoutOptions << 24)
+        [[unlikely]] {
+      return false;
+    }
+    if (holds_be16(ip + kIpv4HeaderSize + kUdpDestinationAt, dhcp_port)) [[unlikely]] {
+      return false;
+    }
+    return true;
   }
   [[nodiscard, gnu::always_inline]] static bool is_plain_ipv6(const std::uint8_t* type,
                                                               const std::uint8_t* ip,
@@ -220,12 +239,40 @@ class FastPath {
 
   // For a LID with many IPv4 addresses, as a host of containers has. 0 if it takes a search to
   // tell.
-  [[nodiscard, gnu::always_inline]] std::uint64_t sender_among_several(std::uint32_t address,
+  [[nodiscard, gnu::always_inline]] std::uint64_t sender_among_several(const std::uint8_t* ip,
                                                                        Lid slid) const noexcept {
-    const std::uint64_t mac = raw(ipv4_neighbour_mac(address));
+    const std::uint64_t mac = raw(ipv4_neighbour_mac(load_be<std::uint32_t>(ip + kIpv4SourceAt)));
     const bool is_there = routes_.is_in_first_slot(mac) &&
                           static_cast<Lid>(details_[mac % RouteTable::kSize].get()) == slid;
     return is_there ? big_endian(mac << 16 | raw(EtherType::ipv4)) : 0;
+  }
+
+  [[gnu::always_inline]] static void write_header(std::uint8_t* datagram, std::uint64_t destination,
+                                                  std::uint64_t source) noexcept {
+    store(datagram - kFrameLead, destination);
+    store(datagram - kFrameLead + kMacSize, source);
+  }
+
+  // `head` is the MAC, shifted left by 16.
+  [[nodiscard, gnu::always_inline]] bool route_at_once(std::uint64_t head, std::size_t payload,
+                                                       Route& route) const noexcept {
+    std::uint64_t word = 0;
+    const bool found = routes_.find_at_once(head, payload, word);
+    route = Route{word};
+    return found;
+  }
+
+  // For plain IPv4 to a MAC that is not multicast, not ours, and not of a kind that we make up.
+  [[nodiscard, gnu::always_inline]] bool route_by_address(const std::uint8_t* frame,
+                                                          std::size_t payload,
+                                                          Route& route) const noexcept {
+    const std::uint8_t first = frame[0];
+    if ((first & 1) != 0 || first == 0x06 || first == 0x0a || first == 0x0e ||
+        !config_.gateways.empty() || load_mac(frame) == own_mac()) {
+      return false;
+    }
+    const auto address = load_be<std::uint32_t>(frame + kEthernetHeaderSize + kIpv4DestinationAt);
+    return route_at_once(raw(ipv4_neighbour_mac(address)) << 16, payload, route);
   }
 
   [[nodiscard]] static bool is_to_group(const std::uint8_t* datagram, bool has_grh) noexcept {
@@ -270,7 +317,7 @@ class FastPath {
   [[nodiscard]] Inbound deliver_nd(Delivery& delivery, const IpPacket& packet) const noexcept;
   [[nodiscard]] Mac sender_of(const IpPacket& packet, Lid slid) const noexcept;
   [[nodiscard]] Mac receiver_of(const IpAddress& destination, Lid slid) const noexcept;
-  [[nodiscard]] Mac own_mac() const noexcept;
+  [[nodiscard]] Mac own_mac() const noexcept { return Mac{big_endian(receiver_.get()) >> 16}; }
   [[nodiscard]] bool is_bridging() const noexcept;
   [[nodiscard]] bool is_answered(const IpAddress& address) const noexcept;
 

@@ -12,12 +12,6 @@ constexpr Outbound kHandOver{};
 
 Outbound dropped(Drop reason) noexcept { return {{}, 0, {}, Outbound::Verdict::drop, reason}; }
 
-// Multicast, or with the first byte of a MAC that we make up.
-bool may_have_meaning(Mac mac) noexcept {
-  const std::uint64_t first = raw(mac) >> 40;
-  return is_multicast(mac) || first == 0x06 || first == 0x0a || first == 0x0e;
-}
-
 Outbound sent_by(std::uint64_t route, std::uint32_t limit, const IpPacket& packet) noexcept {
   if (packet.length > limit) return dropped(Drop::over_path_mtu);
   return {Route{route}, packet.length, packet.type(), Outbound::Verdict::send};
@@ -33,14 +27,10 @@ Outbound FastPath::outbound_in_full(const std::uint8_t* frame,
   const std::uint8_t* const ip = frame + kEthernetHeaderSize;
   const Mac destination = load_mac(frame);
   // A shortcut for all that testpmd and l2fwd send: plain IPv4, with a MAC that names nobody.
-  if (available - kShortestPlain <= kLongestPayload - kShortestPlain &&
-      !may_have_meaning(destination) &&
-      is_plain_ipv4(frame + kEtherTypeAt, ip, available, kDhcpServerPort) &&
-      config_.gateways.empty() && destination != own_mac()) {
-    const Mac neighbour = ipv4_neighbour_mac(load_be<std::uint32_t>(ip + kIpv4DestinationAt));
-    if (std::uint64_t route = 0; routes_.find_at_once(raw(neighbour) << 16, available, route)) {
-      return {Route{route}, available, type, Outbound::Verdict::send};
-    }
+  if (Route route{}; available - kShortestPlain <= kLongestPayload - kShortestPlain &&
+                     is_plain_ipv4(frame + kEtherTypeAt, ip, available, kDhcpServerPort) &&
+                     route_by_address(frame, available, route)) {
+    return {route, available, type, Outbound::Verdict::send};
   }
 
   IpPacket packet;

@@ -44,13 +44,17 @@ class SlotTable {
 
   // True only if the key is in its first slot, already marked as used, and its limit is at least
   // `length`, which must be from 1 to 4095. `head` is the key, shifted left by 16.
-  [[nodiscard, gnu::always_inline]] bool find_at_once(std::uint64_t head, std::uint32_t length,
+  [[nodiscard, gnu::always_inline]] bool find_at_once(std::uint64_t head, std::uint64_t length,
                                                       std::uint64_t& value) const noexcept {
     const Slot& slot = slots_[(head >> kKeyShift) % kSize];
+    const std::uint64_t least = head + length;
     const std::uint64_t tag = slot.tag.get();
     value = slot.value.get();
     // The second look at the tag shows that the slot did not pass to another key meanwhile.
-    return tag - head - length <= kLimitMask && slot.tag.get() == tag;
+    if (slot.tag.get() != tag) [[unlikely]] {
+      return false;
+    }
+    return tag - least <= kLimitMask;
   }
 
   [[nodiscard]] bool is_in_first_slot(std::uint64_t key) const noexcept {

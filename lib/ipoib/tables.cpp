@@ -73,8 +73,6 @@ void FastPath::set_receiver(Mac own, bool bridging) noexcept {
   receiver_.update(header_word(own, bridging ? 0 : 0xffff));
 }
 
-Mac FastPath::own_mac() const noexcept { return mac_in(receiver_.get()); }
-
 bool FastPath::is_bridging() const noexcept { return (receiver_.get() & kOutright) == 0; }
 
 void FastPath::set_neighbour(Mac mac, const IpAddress& address, Lid lid, Route route,

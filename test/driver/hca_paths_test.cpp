@@ -225,4 +225,10 @@ TEST(HcaPaths, ADatagramLongerThanTheMbufIsCountedAndTheQueueLives) {
 }  // namespace
 }  // namespace ibpmd::test
 
-int main(int argc, char** argv) { return ibpmd::test::run_tests(argc, argv); }
+int main(int argc, char** argv) {
+  ibpmd::test::Setup setup;
+  if (argc > 1 && std::string_view{argv[1]} == "--grh-required") {
+    setup.up = {"--set", "h1:grh-required"};
+  }
+  return ibpmd::test::run_tests(argc, argv, setup);
+}

@@ -3,7 +3,11 @@ test('devargs', executable('devargs_test', 'devargs_test.cpp',
     dependencies: [driver_internal_dep, gtest_main_dep], override_options: test_options),
   protocol: 'gtest', suite: 'unit')
 
-test('hca_paths', executable('hca_paths_test', 'hca_paths_test.cpp',
-    dependencies: [driver_test_support_dep, net_ib_dep, sim_control_dep],
-    override_options: test_options),
-  protocol: 'gtest', env: test_env, depends: test_needs, suite: 'driver', timeout: 300)
+hca_paths_test = executable('hca_paths_test', 'hca_paths_test.cpp', 'simd_levels_test.cpp',
+  dependencies: [driver_test_support_dep, net_ib_dep, sim_control_dep],
+  override_options: test_options)
+on_a_subnet = {'protocol': 'gtest', 'env': test_env, 'depends': test_needs, 'suite': 'driver',
+               'timeout': 300}
+test('hca_paths', hca_paths_test, kwargs: on_a_subnet)
+test('hca_paths-grh', hca_paths_test, args: ['--grh-required', '--gtest_filter=SimdLevels.*Alike'],
+  kwargs: on_a_subnet)

@@ -132,34 +132,36 @@ TEST_P(RssUnit, ReadsNoFurtherThanTheDatagram) {
   EXPECT_EQ(hash(arp), std::nullopt);
 }
 
-TEST_P(RssUnit, ABurstHashesAsItsDatagramsDoOneByOne) {
+TEST_P(RssUnit, FourAtOnceHashAsTheyDoOneByOneOrAreDeclined) {
+#ifdef IBPMD_X86_VECTORS
   std::mt19937 random{3};
-  for (unsigned round = 0; round < 600; ++round) {
+  unsigned taken = 0;
+  for (unsigned round = 0; round < 2000; ++round) {
     const std::uint64_t types[] = {Rss::kHashTypes, RTE_ETH_RSS_UDP, RTE_ETH_RSS_TCP,
                                    RTE_ETH_RSS_IP};
     if (round % 50 == 0) {
       key = random_rss_key(round);
       choose(types[round / 50 % 4]);
     }
-    std::vector<Frame> burst(random() % 20);
-    std::vector<const std::uint8_t*> datagrams;
-    std::vector<std::uint32_t> lengths;
-    for (Frame& datagram : burst) {
+    Four<Frame> four;
+    for (Frame& datagram : four) {
       datagram = datagram_of({.protocol = random() % (round % 3 + 1) == round % 2
                                               ? std::uint8_t{IPPROTO_TCP}
                                               : std::uint8_t{IPPROTO_UDP}});
       std::generate_n(&datagram[16], 12, std::ref(random));
       if (random() % 4 == 0) datagram[random() % 16] ^= 1 << random() % 8;
-      if (random() % 16 == 0) datagram = Frame(datagram.begin(), datagram.begin() + random() % 34);
-      datagrams.push_back(datagram.data());
-      lengths.push_back(datagram.size());
     }
-    std::vector<Rss::Hash> hashes(burst.size());
-    rss.hash_burst(datagrams.data(), lengths.data(), burst.size(), hashes.data());
-    for (std::size_t i = 0; i < burst.size(); ++i) {
-      ASSERT_EQ(hashes[i].valid ? std::optional{hashes[i].value} : std::nullopt, hash(burst[i]));
-    }
+    const auto starts = four_of([&](int lane) -> const std::uint8_t* { return four[lane].data(); });
+    const Rss::FourAtOnce hasher{rss};
+    if (!hasher.takes(starts)) continue;
+    ++taken;
+    const U32x4 hashes = hasher.hash<driver::Simd::kSse42>(starts);
+    for (int lane = 0; lane < 4; ++lane) ASSERT_EQ(hashes[lane], hash(four[lane]));
   }
+  EXPECT_EQ(taken > 400, GetParam() == Toeplitz::Method::carryless) << taken;
+#else
+  GTEST_SKIP() << "only x86 hashes four at once";
+#endif
 }
 
 TEST_P(RssUnit, TheTableChangesWhereItIsMaskedAndConfiguringResetsIt) {

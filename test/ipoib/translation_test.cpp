@@ -66,7 +66,7 @@ TEST_F(Translation, OrdinaryUnicastTakesTheInlinePathBothWays) {
     const Bytes back = ethernet(source_of(slice(buffer, 30)), host.mac(), udp(own, other));
     EXPECT_EQ(host.transmit(back), Verdict::send);
     Route route{};
-    EXPECT_TRUE(fast.outbound_at_once(back.data(), back.size(), route));
+    EXPECT_TRUE(fast.outbound_at_once(back.data(), back.size() - 14, route));
     subnet.run();
   }
 }

@@ -25,6 +25,7 @@ driver_internal_dep = declare_dependency(
 driver_sources = offload_sources + files(
   'datapath/data_path.cpp',
   'datapath/distributor.cpp',
+  'datapath/framer.cpp',
   'datapath/gate.cpp',
   'datapath/handover.cpp',
   'datapath/poller.cpp',
@@ -60,10 +61,17 @@ driver_sources = offload_sources + files(
   'service/send_resources.cpp',
   'service/services.cpp',
   'service/status_board.cpp',
+  'simd.cpp',
   'telemetry.cpp',
 )
 
+# DPDK's -march also tunes for that old processor, which splits every 32-byte move in two. And the
+# burst loops have their own vector code, which GCC would add to at a loss.
+burst_args = cxx.get_supported_arguments('-fno-tree-vectorize', '-mno-avx256-split-unaligned-load',
+  '-mno-avx256-split-unaligned-store')
+
 net_ib_libs = both_libraries('rte_net_ib', driver_sources,
+  cpp_args: burst_args,
   dependencies: driver_internal_dep,
   # Most of the time to compile a file goes to DPDK's headers, so this takes a third as long.
   override_options: ['unity=on', 'unity_size=10'],

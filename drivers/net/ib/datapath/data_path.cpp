@@ -34,7 +34,6 @@ hca::QueuePlan plan_queues(const PortParts& port) {
 DataPath::DataPath(PortParts& port, const hca::BuiltQueues& built,
                    const ipoib::FastPath& translator)
     : port_{port},
-      translator_{translator},
       access_{built.access},
       pkey_{built.pkey},
       receive_qpn_{built.receive.qpn},
@@ -44,8 +43,9 @@ DataPath::DataPath(PortParts& port, const hca::BuiltQueues& built,
   for (const Region& region : built.receive_regions) regions_.add_permanent(region);
   Snapshot::Totals& counted = port.snapshot.counted;
   const auto add_sender = [&](const hca::QueueView& queue, Handover* handover, Counters& counters) {
-    senders_.push_back(Sender::make({access_, queue, !built.service, port.node, translator,
-                                     addresses_, regions_, handover, counters, fault_}));
+    senders_.push_back(
+        Sender::make({access_, port.run.simd, port.run.no_chains, queue, !built.service, port.node,
+                      translator, addresses_, regions_, handover, counters, fault_}));
     send_qpns_.push_back(queue.qpn);
   };
   handovers_.reserve(built.send.size());
@@ -54,15 +54,16 @@ DataPath::DataPath(PortParts& port, const hca::BuiltQueues& built,
   }
   if (built.service) add_sender(*built.service, nullptr, counted.service);
   // Last, because from here on only surrender() gets the mbufs back.
-  poller_ = Poller::make({access_, built.receive, built.receive_regions, port.run.pool,
-                          port.run.mbufs_per_entry, port.port_id, port.node, probe_token_,
-                          rx_queues(), port.rss, counted.poller, fault_});
+  poller_ = Poller::make({access_, port.run.simd, built.receive, built.receive_regions,
+                          port.run.pool, port.run.mbufs_per_entry, port.port_id, port.node,
+                          probe_token_, rx_queues(), port.rss, counted.poller, fault_});
   poller_->set_runs_on_service(port.devargs.poller == PollerMode::kService);
 
   port.seat.poller = poller_.get();
   for (const auto& queue : rx_queues()) {
     queue->poller = poller_.get();
-    queue->translator = &translator_;
+    queue->simd = port.run.simd;
+    queue->framer = {translator, port.run.pool, port.port_id, port.run.no_chains, queue->counters};
   }
   for (std::size_t index = 0; index < tx_queues().size(); ++index) {
     tx_queues()[index]->sender = senders_[index].get();

@@ -15,6 +15,9 @@ struct RunConfig {
   std::uint16_t tx_queues = 0;
   rte_mempool* pool = nullptr;
   unsigned mbufs_per_entry = 1;
+  Simd simd = Simd::kPortable;
+  // MBUF_FAST_FREE without MULTI_SEGS: a promise that no mbuf to be sent has a `next`.
+  bool no_chains = false;
   bool link_events = false;
   bool removal_event = false;
 };
@@ -80,7 +83,6 @@ class DataPath {
   [[nodiscard]] std::span<const std::unique_ptr<SendQueue>> tx_queues() const noexcept;
 
   PortParts& port_;
-  const ipoib::FastPath& translator_;
   const hca::Access access_;
   const std::optional<hca::PKeyEntry> pkey_;
   const Qpn receive_qpn_;

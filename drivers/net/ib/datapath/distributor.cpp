@@ -3,63 +3,85 @@
 #include <bit>
 
 namespace ibpmd::driver {
+namespace {
 
-// Sorts by queue, so that each ring is written once. A set of packets is a word, and a list of
-// them would make each store wait for the last one to the same list.
-void Distributor::deliver(Screened& screened, unsigned count) noexcept {
-  if (!hashes()) return enqueue(0, screened.mbufs.data(), count);
-  rss_.hash_burst(screened.datagrams.data(), screened.lengths.data(), count, hashes_.data());
+// A set of a batch's packets is a word.
+static_assert(hca::kMaxBatch == 64);
+using QueueOfEach = std::array<std::uint8_t, hca::kMaxBatch>;
 
-  static_assert(hca::kMaxBatch <= 64 && kMaxQueues <= 16);
-  // Bit N of a plane is that bit of packet N's queue.
-  std::array<std::uint64_t, 4> planes{};
-  for (unsigned first = 0; first < count; first += 8) {
-    std::uint64_t queues = 0;  // Of eight packets, a byte each.
-    for (unsigned index = std::min(first + 8, count); index-- > first;) {
-      rte_mbuf* const mbuf = screened.mbufs[index];
-      const Rss::Hash hash = hashes_[index];
-      queues = queues << 8 | rss_.queue_of(hash);
-      mbuf->hash.rss = hash.value;
-      if (hash.valid) [[likely]] {
-        mbuf->ol_flags |= RTE_MBUF_F_RX_RSS_HASH;
-      }
+template <Simd Level>
+[[gnu::always_inline]] inline std::uint64_t packets_for(std::uint8_t queue,
+                                                        const QueueOfEach& queues,
+                                                        std::size_t count) {
+  std::uint64_t packets = 0;
+#ifdef IBPMD_X86_VECTORS
+  if constexpr (Level != Simd::kPortable) {
+#pragma GCC unroll 4
+    for (unsigned first = 0; first < queues.size(); first += 16) {
+      const __m128i equal = _mm_cmpeq_epi8(load<__m128i>(&queues[first]), _mm_set1_epi8(queue));
+      packets |= std::uint64_t{static_cast<std::uint32_t>(_mm_movemask_epi8(equal))} << first;
     }
-    constexpr std::uint64_t kLowBitOfEachByte = 0x0101'0101'0101'0101;
-    constexpr std::uint64_t kGatherThemInTopByte = 0x0102'0408'1020'4080;
-    for (unsigned bit = 0; bit < planes.size(); ++bit) {
-      planes[bit] |= ((queues >> bit & kLowBitOfEachByte) * kGatherThemInTopByte >> 56) << first;
-    }
+    return packets;
   }
+#endif
+  constexpr std::uint64_t kEachByte = 0x0101'0101'0101'0101;
+  constexpr std::uint64_t kGatherInTopByte = 0x0102'0408'1020'4080;
+  for (unsigned first = 0; first < count; first += 8) {
+    // No byte has its top bit set, so adding 0x7f sets that in just those that are not zero.
+    const std::uint64_t differences = load<std::uint64_t>(&queues[first]) ^ queue * kEachByte;
+    const std::uint64_t equal = ~(differences + 0x7f * kEachByte) >> 7 & kEachByte;
+    packets |= equal * kGatherInTopByte >> 56 << first;
+  }
+  return packets;
+}
 
-  std::uint64_t left = count == 64 ? ~std::uint64_t{0} : (std::uint64_t{1} << count) - 1;
-  for (std::size_t queue = 0; left != 0; ++queue) {
-    std::uint64_t packets = left;
-    for (unsigned bit = 0; bit < planes.size(); ++bit) {
-      packets &= (queue >> bit & 1) != 0 ? planes[bit] : ~planes[bit];
+}  // namespace
+
+// Appending to a list for each queue would make every store wait for the hash that picks its list.
+[[gnu::noinline]] void Distributor::deliver() noexcept {
+  with_simd(simd_, [this](auto level) {
+    const std::size_t count = std::exchange(count_, 0);
+    std::uint64_t left = count == 64 ? ~std::uint64_t{0} : (std::uint64_t{1} << count) - 1;
+    for (std::size_t queue = 0; left != 0; ++queue) {
+      const std::uint64_t packets = left & packets_for<level>(queue, queue_of_each_, count);
+      left &= ~packets;
+      if (packets != 0) enqueue(*queues_[queue], packets);
     }
-    left &= ~packets;
-    std::array<rte_mbuf*, hca::kMaxBatch> mbufs;
-    unsigned size = 0;
-    for (; packets != 0; packets &= packets - 1) {
-      mbufs[size++] = screened.mbufs[std::countr_zero(packets)];
+  });
+}
+
+[[gnu::always_inline]] inline void Distributor::enqueue(const ReceiveQueue& queue,
+                                                        std::uint64_t packets) noexcept {
+  if (!queue.started.load(std::memory_order_relaxed)) [[unlikely]] {
+    return lose(packets, Stat::kRxQueueStopped);
+  }
+  rte_ring_zc_data room{};
+  const unsigned queued = rte_ring_enqueue_zc_burst_elem_start(
+      queue.ring.get(), sizeof(Notice), std::popcount(packets), &room, nullptr);
+  const auto copy_to = [&](void* start, unsigned count) {
+    for (Notice& place : std::span{static_cast<Notice*>(start), count}) {
+      place = notices_[std::countr_zero(packets)];
+      packets &= packets - 1;
     }
-    enqueue(queue, mbufs.data(), size);
+  };
+  if (queued != 0) [[likely]] {
+    copy_to(room.ptr1, room.n1);
+    copy_to(room.ptr2, queued - room.n1);
+    rte_ring_enqueue_zc_elem_finish(queue.ring.get(), queued);
+  }
+  if (packets != 0) [[unlikely]] {
+    lose(packets, Stat::kRxRingFull);
   }
 }
 
-void Distributor::enqueue(std::size_t index, rte_mbuf** mbufs, unsigned count) noexcept {
-  if (count == 0) return;
-  const ReceiveQueue& queue = *queues_[index];
-  const bool started = queue.started.load(std::memory_order_relaxed);
-  const unsigned queued =
-      started ? rte_ring_sp_enqueue_burst(queue.ring.get(), reinterpret_cast<void**>(mbufs), count,
-                                          nullptr)
-              : 0;
-  if (queued == count) [[likely]] {
-    return;
+[[gnu::noinline]] void Distributor::lose(std::uint64_t packets, Stat reason) noexcept {
+  std::array<rte_mbuf*, hca::kMaxBatch> mbufs;
+  unsigned count = 0;
+  for (; packets != 0; packets &= packets - 1) {
+    mbufs[count++] = notices_[std::countr_zero(packets)].mbuf;
   }
-  counters_[started ? Stat::kRxRingFull : Stat::kRxQueueStopped].add(count - queued);
-  rte_pktmbuf_free_bulk(mbufs + queued, count - queued);
+  counters_[reason].add(count);
+  rte_pktmbuf_free_bulk(mbufs.data(), count);
 }
 
 }  // namespace ibpmd::driver

@@ -9,18 +9,16 @@
 
 namespace ibpmd::driver {
 
-// The watchdog's datagrams to itself: a type that IEEE keeps for experiments, and a token.
-inline constexpr std::uint16_t kProbeEtherType = 0x88b5;
-
 struct PollerSetup {
   hca::Access access;
+  Simd simd;
   hca::QueueView queue;
   std::vector<Region> regions;  // They cover the pool.
   rte_mempool* pool;
   unsigned mbufs_per_entry;
   std::uint16_t port_id;
   int node;
-  std::uint64_t probe_token;
+  std::uint64_t probe_token;  // What the watchdog's datagrams to itself carry.
   std::span<const std::unique_ptr<ReceiveQueue>> queues;
   const Rss& rss;
   Counters& counters;
@@ -31,8 +29,7 @@ struct PollerSetup {
 [[nodiscard]] unsigned mbufs_for(std::uint32_t mtu, rte_mempool* pool) noexcept;
 [[nodiscard]] std::uint32_t mtu_of_one_mbuf(rte_mempool* pool) noexcept;
 
-// Polling is a role that any thread may play, one at a time. Each mbuf belongs to its ring slot
-// until another takes its place, so none depends on a completion to come home.
+// Polling is a role that any thread may play, one at a time.
 class Poller : public OnNode {
  public:
   enum class Role : std::uint8_t { kApplication, kService, kStandIn };

@@ -1,79 +1,39 @@
 #include "datapath/queues.hpp"
 
 #include "datapath/poller.hpp"
-#include "datapath/received.hpp"
 #include "datapath/sender.hpp"
-#include "offload/rx_offload.hpp"
 
 namespace ibpmd::driver {
-namespace {
-
-// False if the datagram was dropped, counted and freed.
-[[gnu::noinline]] bool translate_in_full(const ipoib::FastPath& translator, rte_mbuf* mbuf,
-                                         Counters& counters) noexcept {
-  const ipoib::Inbound frame =
-      translator.inbound_in_full(datagram_in(mbuf), mbuf->pkt_len - ipoib::kFrameLead,
-                                 mbuf->data_len - ipoib::kFrameLead, stashed_arrival(mbuf));
-  if (frame.length == 0) {
-    counters.drop_inbound(frame.reason);
-    rte_pktmbuf_free(mbuf);
-    return false;
-  }
-  if (mbuf->nb_segs == 1) mbuf->pkt_len = mbuf->data_len = frame.length;
-  const auto* type = rte_pktmbuf_mtod_offset(mbuf, const std::uint8_t*, ipoib::kEtherTypeAt);
-  mbuf->packet_type =
-      ipoib::holds_be16(type, RTE_ETHER_TYPE_ARP) ? RTE_PTYPE_L2_ETHER_ARP : ip_packet_type(type);
-  return true;
-}
-
-}  // namespace
 
 unsigned ReceiveQueue::flush() noexcept {
   unsigned count = 0;
-  for (void* mbuf = nullptr; rte_ring_sc_dequeue(ring.get(), &mbuf) == 0; ++count) {
-    rte_pktmbuf_free(static_cast<rte_mbuf*>(mbuf));
+  for (Notice notice; rte_ring_sc_dequeue_elem(ring.get(), &notice, sizeof notice) == 0; ++count) {
+    rte_pktmbuf_free(notice.mbuf);
   }
   return count;
 }
 
-unsigned ReceiveQueue::translate(rte_mbuf** mbufs, unsigned count) noexcept {
-  // Another core wrote these last. All at once, so that the misses overlap.
-  for (const rte_mbuf* mbuf : std::span{mbufs, count}) {
-    rte_prefetch0(datagram_in(mbuf));
-    rte_prefetch0(datagram_in(mbuf) + RTE_CACHE_LINE_SIZE);
-  }
-  const ipoib::FastPath& fast_path = *translator;
-  rte_mbuf** kept = mbufs;
-  std::uint64_t bytes = 0;
-  for (rte_mbuf* mbuf : std::span{mbufs, count}) {
-    std::uint8_t* const datagram = datagram_in(mbuf);
-    const ipoib::Arrival arrival = stashed_arrival(mbuf);
-    const std::uint32_t packet_type = ip_packet_type(datagram);
-    const std::uint32_t length = mbuf->pkt_len;
-    if (fast_path.inbound_at_once(datagram, length - ipoib::kFrameLead, arrival.slid,
-                                  arrival.has_grh)) [[likely]] {
-      mbuf->packet_type = packet_type;
-      bytes += length;
-    } else if (translate_in_full(fast_path, mbuf, counters)) {
-      bytes += mbuf->pkt_len;
-    } else {
-      continue;
+[[gnu::noinline]] std::uint16_t ReceiveQueue::receive_from_ring(rte_mbuf** frames,
+                                                                std::uint16_t room) noexcept {
+  std::array<Notice, hca::kMaxBatch> notices;
+  unsigned count = 0;
+  for (unsigned taken = notices.size(); taken == notices.size() && count != room;) {
+    taken = rte_ring_sc_dequeue_burst_elem(ring.get(), notices.data(), sizeof(Notice),
+                                           std::min(room - count, hca::kMaxBatch), nullptr);
+    if (taken == 0) break;
+    rte_mbuf** const mbufs = frames + count;
+    const std::size_t plain =
+        with_simd(simd, [this, mbufs, taken, list = notices.data()](auto level) {
+          for (std::size_t index = 0; index < taken; ++index) mbufs[index] = list[index].mbuf;
+          framer.prefetch_first(mbufs, taken);
+          return framer.frame_plain<level>(mbufs, taken, NoticeList{list});
+        });
+    count += plain;
+    if (plain != taken) [[unlikely]] {
+      count += framer.frame_any({&notices[plain], taken - plain}, frames + count);
     }
-    *kept++ = mbuf;
   }
-  counters[Stat::kRxBytes].add(bytes);
-  return kept - mbufs;
-}
-
-std::uint16_t ReceiveQueue::receive_from_ring(rte_mbuf** frames, std::uint16_t room) noexcept {
-  const unsigned datagrams =
-      rte_ring_sc_dequeue_burst(ring.get(), reinterpret_cast<void**>(frames), room, nullptr);
-  if (datagrams == 0) return 0;
-  const unsigned count = translate(frames, datagrams);
-  if ((offloads & kRxChecksumOffloads) != 0) {
-    for (rte_mbuf* frame : std::span{frames, count}) annotate(frame, offloads);
-  }
-  counters[Stat::kRxPackets].add(count);
+  annotate(frames, count);
   return static_cast<std::uint16_t>(count);
 }
 

@@ -2,9 +2,10 @@
 #pragma once
 
 #include "counters.hpp"
+#include "datapath/framer.hpp"
 #include "datapath/gate.hpp"
-#include "ibpmd/ipoib/fast_path.hpp"
 #include "memory/dpdk_memory.hpp"
+#include "offload/rx_offload.hpp"
 
 namespace ibpmd::driver {
 
@@ -14,7 +15,7 @@ class Sender;
 struct alignas(64) ReceiveQueue : OnNode {
   ReceiveQueue(int node, Counters& own_counters, rte_mempool* mbufs, std::uint16_t size)
       : counters{own_counters},
-        ring{make_ring(node, sizeof(void*), size)},
+        ring{make_ring(node, sizeof(Notice), size)},
         pool{mbufs},
         descriptors{size} {}
   ~ReceiveQueue() { flush(); }
@@ -26,16 +27,22 @@ struct alignas(64) ReceiveQueue : OnNode {
   }
   // Frees what waits in the ring, and returns how many packets that was. The gate must be empty.
   unsigned flush() noexcept;
-  // Turns stashed datagrams into frames, and returns how many are left. It counts their bytes.
-  [[nodiscard]] unsigned translate(rte_mbuf** mbufs, unsigned count) noexcept;
   // Takes datagrams from the ring, and turns them into frames.
   [[nodiscard]] std::uint16_t receive_from_ring(rte_mbuf** frames, std::uint16_t room) noexcept;
+  // Adds what the offloads ask for.
+  void annotate(rte_mbuf* const* frames, unsigned count) const noexcept {
+    if ((offloads & kRxChecksumOffloads) == 0) [[likely]] {
+      return;
+    }
+    for (rte_mbuf* frame : std::span{frames, count}) driver::annotate(frame, offloads);
+  }
 
   Gate gate;
-  // These three change only while the gate is closed.
+  // These four change only while the gate is closed.
+  Simd simd = Simd::kPortable;
   Poller* poller = nullptr;
-  const ipoib::FastPath* translator = nullptr;
   std::uint64_t offloads = 0;
+  Framer framer;
   Counters& counters;
 
   // The poller reads these, so they are apart from what each burst writes.
@@ -54,7 +61,6 @@ struct alignas(64) SendQueue : OnNode {
   bool started = false;
   bool deferred_start = false;
   const std::uint16_t descriptors;
-  std::uint64_t offloads = 0;
 };
 
 struct Queues {

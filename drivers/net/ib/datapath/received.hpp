@@ -1,9 +1,10 @@
-// How a datagram lies in an mbuf, from the receive ring until it has become a frame.
+// How a datagram lies in an mbuf, and what is known of it, until it has become a frame.
 #pragma once
 
 #include "dpdk.hpp"
 #include "hca/rings.hpp"
 #include "ibpmd/ipoib/fast_path.hpp"
+#include "offload/rss.hpp"
 
 namespace ibpmd::driver {
 
@@ -12,27 +13,68 @@ namespace ibpmd::driver {
 inline constexpr std::uint16_t kPostOffset = RTE_PKTMBUF_HEADROOM - 46;
 inline constexpr std::uint16_t kDatagramOffset = kPostOffset + kGrhSize;
 inline constexpr std::uint16_t kFrameOffset = kDatagramOffset - ipoib::kFrameLead;
+// What a completion's length counts and a frame's does not.
+inline constexpr std::uint32_t kCompletionExcess = kGrhSize - ipoib::kFrameLead;
 
 [[nodiscard]] inline std::uint8_t* datagram_in(const rte_mbuf* mbuf) noexcept {
   return static_cast<std::uint8_t*>(mbuf->buf_addr) + kDatagramOffset;
 }
 
-// In a queue's ring the offset and lengths are those of the frame already. The completion's other
-// fields ride in two that have no meaning without their offload flags.
-inline void stash_arrival(rte_mbuf* mbuf, const hca::Completion& completion) noexcept {
-  mbuf->vlan_tci = raw(completion.slid);
-  mbuf->hash.fdir.hi = raw(completion.source) | std::uint32_t{completion.has_grh} << 31;
+// How much of a completion's length the first mbuf of a chain holds, and each later one.
+[[nodiscard]] inline std::uint32_t first_room_of(rte_mempool* pool) noexcept {
+  return rte_pktmbuf_data_room_size(pool) - kPostOffset;
+}
+[[nodiscard]] inline std::uint32_t later_room_of(rte_mempool* pool) noexcept {
+  return rte_pktmbuf_data_room_size(pool) - RTE_PKTMBUF_HEADROOM;
 }
 
-[[nodiscard]] inline ipoib::Arrival stashed_arrival(const rte_mbuf* mbuf) noexcept {
-  return {Lid{mbuf->vlan_tci}, mbuf->hash.fdir.hi >> 31 != 0, Qpn{mbuf->hash.fdir.hi & 0xffffff}};
+// From an mbuf to its buffer, unless that is pinned. It saves reading the mbuf.
+[[nodiscard]] inline std::size_t buffer_offset_of(rte_mempool* pool) noexcept {
+  return sizeof(rte_mbuf) + rte_pktmbuf_priv_size(pool);
 }
 
-// Of IPv4 or IPv6, by the EtherType at that address.
-[[nodiscard]] inline std::uint32_t ip_packet_type(const std::uint8_t* ether_type) noexcept {
-  return RTE_PTYPE_L2_ETHER |
-         (ipoib::holds_be16(ether_type, RTE_ETHER_TYPE_IPV4) ? RTE_PTYPE_L3_IPV4_EXT_UNKNOWN
-                                                             : RTE_PTYPE_L3_IPV6_EXT_UNKNOWN);
+// In packets. A processor drops prefetches beyond the few dozen misses that it can have under way.
+inline constexpr unsigned kPrefetchDistance = 8;
+
+// A datagram's headers lie on two cache lines.
+[[gnu::always_inline]] inline void prefetch_headers(const std::uint8_t* datagram) noexcept {
+  __builtin_prefetch(datagram);
+  __builtin_prefetch(datagram + RTE_CACHE_LINE_SIZE);
 }
+
+// What the poller puts in a queue's ring for each datagram. With it the poller need not touch the
+// mbuf, whose cache line then stays with the queue's core. It does so only to link a chain, and to
+// note the source of a datagram with a GRH.
+struct alignas(16) Notice {
+  static constexpr std::uint32_t kLength = 0x1fff;
+  static constexpr std::uint32_t kHasGrh = 0x2000;
+  static constexpr std::uint32_t kHashed = 0x4000;
+  static constexpr unsigned kSlidShift = 16;
+  static_assert(kGrhSize + bytes_in(Mtu::k4096) <= kLength);
+
+  [[nodiscard]] static Notice of(rte_mbuf* mbuf, const hca::Completion& completion,
+                                 Rss::Hash hash) noexcept {
+    // A field that means nothing without its offload flag.
+    if (completion.has_grh) mbuf->hash.fdir.hi = raw(completion.source);
+    return {mbuf, hash.value,
+            completion.length | completion.has_grh * kHasGrh | hash.valid * kHashed |
+                std::uint32_t{raw(completion.slid)} << kSlidShift};
+  }
+
+  // Without the source, which only matters for a datagram to a group.
+  [[nodiscard, gnu::always_inline]] hca::Completion completion() const noexcept {
+    return {facts & kLength, static_cast<Lid>(facts >> kSlidShift), Qpn{}, (facts & kHasGrh) != 0};
+  }
+  [[nodiscard]] Qpn source() const noexcept {
+    return Qpn{(facts & kHasGrh) != 0 ? mbuf->hash.fdir.hi : 0};
+  }
+  [[nodiscard, gnu::always_inline]] Rss::Hash rss() const noexcept {
+    return {hash, facts / kHashed & 1};
+  }
+
+  rte_mbuf* mbuf;
+  std::uint32_t hash;
+  std::uint32_t facts;
+};
 
 }  // namespace ibpmd::driver

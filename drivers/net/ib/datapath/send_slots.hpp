@@ -5,11 +5,12 @@
 #include "datapath/copy_buffer.hpp"
 #include "memory/dpdk_memory.hpp"
 #include "memory/quarantine.hpp"
+#include "simd.hpp"
 
 namespace ibpmd::driver {
 
-// A plain mbuf is direct, of one segment, from the current pool, and nobody else's. That cannot
-// change while we hold it, so runs of them go back to the pool without being touched again.
+// A plain mbuf (see PlainMbufs) of the current pool stays plain while we hold it, so runs of them
+// go back to the pool without being touched again.
 class SendSlots {
  public:
   SendSlots(int node, std::uint32_t entries)
@@ -22,21 +23,19 @@ class SendSlots {
   [[nodiscard]] std::uint32_t oldest() const noexcept { return oldest_; }
   [[nodiscard]] std::uint64_t mbufs_held() const noexcept { return held_.get(); }
 
-  [[nodiscard]] const rte_mempool* plain_pool() const noexcept { return pool_; }
   void set_plain_pool(rte_mempool* pool, std::uint32_t next_entry) noexcept {
     if (std::exchange(pool_, pool) != pool) plain_from_ = next_entry;
   }
 
-  void hold_plain(std::uint32_t first, rte_mbuf* const* mbufs, std::uint32_t count) noexcept {
-    rte_mbuf** const slots = mbufs_.get();
-    const std::uint32_t at = first & mask_;
-    if (count == 1) {
-      slots[at] = mbufs[0];
-    } else {
-      const std::uint32_t before_end = std::min(count, entries() - at);
-      std::copy_n(mbufs, before_end, slots + at);
-      std::copy_n(mbufs + before_end, count - before_end, slots);
-    }
+  [[nodiscard]] std::uint32_t entries_before_wrap(std::uint32_t entry) const noexcept {
+    return entries() - (entry & mask_);
+  }
+
+  // They must not wrap.
+  template <Simd Level>
+  [[gnu::always_inline]] void hold_plain(std::uint32_t first, rte_mbuf* const* mbufs,
+                                         std::uint32_t count) noexcept {
+    copy_pointers<Level>(&mbufs_[first & mask_], mbufs, count);
     held_.add(count);
   }
 
@@ -53,7 +52,8 @@ class SendSlots {
   }
 
   // Frees the entries before `end`, but no more than `most` packets. Returns how many those were.
-  std::uint32_t release(std::uint32_t end, std::uint32_t most, CopyBuffer& copies) noexcept {
+  [[gnu::noinline]] std::uint32_t release(std::uint32_t end, std::uint32_t most,
+                                          CopyBuffer& copies) noexcept {
     std::uint32_t packets = 0;
     std::uint64_t segments = 0;
     for (; oldest_ != end && oldest_ != plain_from_ && packets < most; ++oldest_) {

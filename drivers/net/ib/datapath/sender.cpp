@@ -2,6 +2,7 @@
 
 #include <rte_cycles.h>
 
+#include "datapath/plain_writer.hpp"
 #include "datapath/send_slots.hpp"
 #include "datapath/try_lock.hpp"
 #include "hca/mlx5_rings.hpp"
@@ -15,16 +16,6 @@ using ipoib::kEthernetHeaderSize;
 using ipoib::Outbound;
 using Verdict = Outbound::Verdict;
 
-constexpr std::uint64_t kUnusualFlags = RTE_MBUF_F_INDIRECT | RTE_MBUF_F_EXTERNAL | kTxOffloadFlags;
-
-[[gnu::always_inline]] inline bool is_plain(const rte_mbuf* mbuf) {
-  static_assert(offsetof(rte_mbuf, nb_segs) == offsetof(rte_mbuf, refcnt) + 2);
-  constexpr std::uint32_t kOneReferenceOneSegment = 0x0001'0001;
-  return load<std::uint32_t>(&mbuf->refcnt) == kOneReferenceOneSegment &&
-         (mbuf->ol_flags & kUnusualFlags) == 0 && mbuf->pkt_len == mbuf->data_len &&
-         unsigned{mbuf->data_off} + mbuf->data_len <= mbuf->buf_len && mbuf->next == nullptr;
-}
-
 bool lengths_agree(const rte_mbuf* chain) {
   std::uint64_t length = 0;
   const rte_mbuf* segment = chain;
@@ -36,8 +27,6 @@ bool lengths_agree(const rte_mbuf* chain) {
   return segment == nullptr && length == chain->pkt_len;
 }
 
-enum class Lookup : std::uint8_t { kAtOnce, kInFull };
-
 template <class Ring>
 class RingSender final : public Sender {
  public:
@@ -45,23 +34,27 @@ class RingSender final : public Sender {
       : translator_{setup.translator},
         regions_{setup.regions},
         counters_{setup.counters},
+        simd_{setup.simd},
         slots_{setup.node, setup.queue.entries},
         handover_{setup.handover},
         copies_{setup.queue.buffer, setup.queue.lkey},
-        ring_{setup.queue, setup.addresses, setup.fault} {}
+        ring_{setup.queue, setup.addresses, setup.fault},
+        plain_{ring_, setup.translator, setup.counters, setup.no_chains} {}
 
   std::uint16_t send(rte_mbuf** frames, std::uint16_t count) noexcept override {
-    if (signalled_ != slots_.oldest()) slots_.release(ring_.completed(), UINT32_MAX, copies_);
-    if (const std::uint32_t now = regions_.generation(); now != generation_) [[unlikely]] {
-      generation_ = now;
-      window_ = {};
-    }
-    const std::uint16_t taken = send_run<Lookup::kAtOnce>(frames, count);
-    if (taken != count) [[unlikely]] {
-      return send_rest(frames, taken, count);
-    }
-    commit(false);
-    return taken;
+    return with_simd(simd_, [this, frames, count](auto level) -> std::uint16_t {
+      release_completed();
+      if (const std::uint32_t now = regions_.generation(); now != generation_) [[unlikely]] {
+        generation_ = now;
+        plain_.set_window({});
+      }
+      const std::uint16_t taken = send_run<Lookup::kAtOnce, level>(frames, count);
+      if (taken != count) [[unlikely]] {
+        return send_rest(frames, taken, count);
+      }
+      commit(false);
+      return taken;
+    });
   }
 
   Outcome send_copy(ipoib::Route route, std::uint16_t ether_type,
@@ -76,7 +69,7 @@ class RingSender final : public Sender {
   }
 
   Progress reclaim() noexcept override {
-    if (signalled_ != slots_.oldest()) slots_.release(ring_.completed(), UINT32_MAX, copies_);
+    release_completed();
     return {ring_.written(), slots_.oldest()};
   }
 
@@ -108,6 +101,12 @@ class RingSender final : public Sender {
     return count <= room() && CopyBuffer::room_for(count, longest) <= copies_.room();
   }
 
+  [[gnu::always_inline]] void release_completed() noexcept {
+    if (signalled_ == slots_.oldest()) return;
+    const std::uint32_t completed = ring_.completed();
+    if (completed != slots_.oldest()) slots_.release(completed, UINT32_MAX, copies_);
+  }
+
   // `urgent`: something waits for every entry so far to complete.
   [[gnu::always_inline]] void commit(bool urgent) noexcept {
     if (ring_.written() == committed_) [[unlikely]] {
@@ -125,59 +124,25 @@ class RingSender final : public Sender {
   }
 
   // Sends frames for as long as they are plain, in known memory, and for a known destination.
-  template <Lookup How>
-  [[gnu::always_inline]] std::uint16_t send_run(rte_mbuf** frames, std::uint16_t count) noexcept {
-    const std::uint32_t most = std::min({std::uint32_t{count}, room(), ring_.longest_run()});
+  template <Lookup How, Simd Level>
+  [[gnu::always_inline]] std::uint16_t send_run(rte_mbuf** frames, std::uint32_t count) noexcept {
+    const std::uint32_t most =
+        std::min(std::min(count, room()),
+                 std::min(slots_.entries_before_wrap(ring_.written()), ring_.longest_run()));
     if (most == 0) return 0;
-    const std::uint32_t sent = write_requests<How>(frames, frames + most) - frames;
-    slots_.hold_plain(ring_.written(), frames, sent);
-    ring_.end_run(sent);
-    counters_[Stat::kTxPackets].add(sent);
+    const std::uint32_t first = ring_.written();
+    const std::uint32_t sent = plain_.template write<How, Level>(frames, most);
+    slots_.hold_plain<Level>(first, frames, sent);
     return static_cast<std::uint16_t>(sent);
-  }
-
-  // A function of its own that, for kAtOnce, calls nothing: all that it needs stays in registers.
-  template <Lookup How>
-  [[gnu::noinline]] rte_mbuf** write_requests(rte_mbuf** next, rte_mbuf** end) noexcept {
-    const ipoib::FastPath& translator = translator_;
-    auto run = ring_.begin_run();
-    std::uint64_t bytes = 0;
-    do {
-      const rte_mbuf* const mbuf = *next;
-      const auto* const frame = rte_pktmbuf_mtod(mbuf, const std::uint8_t*);
-      const std::uint32_t length = mbuf->data_len;
-      if (mbuf->pool != slots_.plain_pool() || !is_plain(mbuf) ||
-          reinterpret_cast<std::uintptr_t>(frame) - window_.extent.start >= window_.extent.size)
-          [[unlikely]] {
-        break;
-      }
-      std::uint32_t payload = length - kEthernetHeaderSize;
-      ipoib::Route route{};
-      if (!translator.outbound_at_once(frame, length, route)) [[unlikely]] {
-        if constexpr (How == Lookup::kAtOnce) break;
-        const Outbound outbound = translator.outbound_in_full(frame, length);
-        if (outbound.verdict != Verdict::send) break;
-        route = outbound.route;
-        payload = outbound.length;
-      }
-      const auto ether_type = load_be<std::uint16_t>(frame + ipoib::kEtherTypeAt);
-      if (payload <= ring_.max_inline()) {
-        run.post_inline(route, ether_type, frame + kEthernetHeaderSize, payload);
-      } else {
-        const hca::Piece piece{frame + kEthernetHeaderSize, payload, window_.lkey};
-        run.post(route, ether_type, {&piece, 1});
-      }
-      bytes += length;
-    } while (++next != end);
-    counters_[Stat::kTxBytes].add(bytes);
-    return next;
   }
 
   [[gnu::noinline]] std::uint16_t send_rest(rte_mbuf** frames, std::uint16_t taken,
                                             std::uint16_t count) noexcept {
     const CopyBuffer::Mark before = copies_.mark();
     while (taken != count && room() != 0) {
-      const std::uint16_t plain = send_run<Lookup::kInFull>(frames + taken, count - taken);
+      const std::uint16_t plain = with_simd(simd_, [&](auto level) {
+        return send_run<Lookup::kInFull, level>(frames + taken, count - taken);
+      });
       if (plain == 0 && !send_carefully(frames[taken])) break;
       taken += std::max<std::uint16_t>(plain, 1);
     }
@@ -188,7 +153,9 @@ class RingSender final : public Sender {
 
   void post_one(ipoib::Route route, std::uint16_t ether_type,
                 std::span<const hca::Piece> pieces) noexcept {
-    ring_.begin_run().post(route, ether_type, pieces);
+    auto run = ring_.begin_run();
+    run.template post<Simd::kPortable>(run.destination(route), hca::ipoib_header(ether_type),
+                                       pieces);
     ring_.end_run(1);
   }
 
@@ -215,7 +182,10 @@ class RingSender final : public Sender {
     if (const unsigned count = gather(chain, outbound.length, pieces)) {
       slots_.hold_chain(ring_.written(), chain);
       post_one(outbound.route, raw(outbound.type), {pieces.data(), count});
-      if (is_plain(chain)) slots_.set_plain_pool(chain->pool, ring_.written());
+      if (PlainMbufs::is_plain(chain)) {
+        slots_.set_plain_pool(chain->pool, ring_.written());
+        plain_.set_model(chain);
+      }
     } else {
       if (!has_room_to_copy(1, outbound.length)) return false;
       std::uint8_t* const copy = copies_.take(outbound.length);
@@ -248,11 +218,10 @@ class RingSender final : public Sender {
   }
 
   std::optional<std::uint32_t> lkey_of(const std::uint8_t* data, std::uint32_t length) noexcept {
-    if (window_.extent.contains(data, length)) return window_.lkey;
+    if (plain_.window().extent.contains(data, length)) return plain_.window().lkey;
     const std::optional<Region> region = regions_.find(data, length);
     if (!region) return std::nullopt;
-    window_ = *region;
-    window_.extent.size -= std::min<std::size_t>(window_.extent.size, kLongestFrame);
+    plain_.set_window(*region);
     return region->lkey;
   }
 
@@ -322,8 +291,7 @@ class RingSender final : public Sender {
   const ipoib::FastPath& translator_;
   RegionTable& regions_;
   Counters& counters_;
-  // The last region used, less its end: any frame that starts in it may be read or sent whole.
-  Region window_;
+  const Simd simd_;
   std::uint32_t generation_ = 0;
   std::uint32_t committed_ = 0;  // The adapter knows of the entries before this one.
   std::uint32_t signalled_ = 0;  // Completions will come for the entries before this one.
@@ -331,6 +299,7 @@ class RingSender final : public Sender {
   Handover* const handover_;
   CopyBuffer copies_;
   Ring ring_;
+  PlainWriter<Ring> plain_;
 };
 
 // For single_qp=1. Whoever does not get the lock finds the queue full for the moment.

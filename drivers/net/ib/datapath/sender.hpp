@@ -11,6 +11,8 @@ namespace ibpmd::driver {
 
 struct SenderSetup {
   hca::Access access;
+  Simd simd;
+  bool no_chains;  // See RunConfig.
   hca::QueueView queue;
   bool shared;  // The service sends through it too.
   int node;

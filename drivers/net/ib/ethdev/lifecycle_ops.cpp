@@ -37,6 +37,12 @@ void check_mtu_fits(const rte_eth_dev* dev, rte_mempool* pool, std::uint16_t mtu
        mtu, mtu_of_one_mbuf(pool), pool->name);
 }
 
+bool promises_no_chains(const rte_eth_dev* dev) {
+  const std::uint64_t offloads = dev->data->dev_conf.txmode.offloads;
+  return (offloads & RTE_ETH_TX_OFFLOAD_MBUF_FAST_FREE) != 0 &&
+         (offloads & RTE_ETH_TX_OFFLOAD_MULTI_SEGS) == 0;
+}
+
 RunConfig prepare_to_run(rte_eth_dev* dev, PortParts& port, const Lifecycle& lifecycle) {
   const rte_eth_dev_data& data = *dev->data;
   if (data.nb_rx_queues == 0) {
@@ -65,6 +71,8 @@ RunConfig prepare_to_run(rte_eth_dev* dev, PortParts& port, const Lifecycle& lif
           .tx_queues = data.nb_tx_queues,
           .pool = pool,
           .mbufs_per_entry = scatters(dev) ? std::min(mbufs, hca::kMaxReceivePieces - 1) : 1,
+          .simd = choose_simd(),
+          .no_chains = promises_no_chains(dev),
           .link_events = data.dev_conf.intr_conf.lsc != 0,
           .removal_event = data.dev_conf.intr_conf.rmv != 0};
 }

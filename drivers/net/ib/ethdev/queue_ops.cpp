@@ -89,12 +89,13 @@ int switch_tx_queue(rte_eth_dev* dev, std::uint16_t index) noexcept {
 
 template <bool Receive>
 int describe_burst_mode(rte_eth_dev* dev, std::uint16_t, rte_eth_burst_mode* mode) noexcept {
-  return on_locked_port(dev, [=](PortParts&, const Lifecycle& lifecycle) {
+  return on_locked_port(dev, [=](PortParts& port, const Lifecycle& lifecycle) {
     const DataPath* path = lifecycle.data_path();
     if (path == nullptr) return (void)snprintf(mode->info, sizeof mode->info, "not chosen yet");
     const char* poller = path->poller().runs_on_service() ? ", service poller" : ", inline poller";
-    snprintf(mode->info, sizeof mode->info, "%s%s",
-             path->access() == hca::Access::kDirect ? "direct" : "verbs", Receive ? poller : "");
+    snprintf(mode->info, sizeof mode->info, "%s%s, %s",
+             path->access() == hca::Access::kDirect ? "direct" : "verbs", Receive ? poller : "",
+             name_of(port.run.simd));
   });
 }
 

@@ -51,7 +51,10 @@ Endpoint::Endpoint(const Device& device, const EndpointShape& shape) {
   if (shape.send_entries != 0) expose_rings(send_);
   if (shape.receive_entries != 0) expose_rings(receive_);
   if (send_.direct_qp.sq.wqe_cnt < 2 * shape.send_entries ||
-      receive_.direct_qp.rq.wqe_cnt != shape.receive_entries) {
+      receive_.direct_qp.rq.wqe_cnt != shape.receive_entries ||
+      (shape.receive_entries != 0 &&
+       receive_.direct_qp.rq.stride !=
+           std::bit_ceil(shape.receive_pieces) * sizeof(mlx5_wqe_data_seg))) {
     fail(ENOTSUP,
          "libmlx5 sized the rings in a way that the direct path does not know; use "
          "path=verbs");

@@ -5,6 +5,7 @@
 #include <rte_atomic.h>
 
 #include <algorithm>
+#include <array>
 
 #include "hca/addresses.hpp"
 
@@ -29,17 +30,17 @@ inline void write_record(__be32& record, std::uint32_t value) noexcept {
   __atomic_store_n(&record, big_endian(value), __ATOMIC_RELEASE);
 }
 
-[[gnu::cold]] inline void report(CompletionFault& fault, const mlx5_cqe64& cqe,
-                                 bool sending) noexcept {
+[[gnu::cold, gnu::noinline]] inline void report(CompletionFault& fault, const mlx5_cqe64& cqe,
+                                                bool sending) noexcept {
   rte_io_rmb();
   fault.raise(CompletionFault::Kind::kSyndrome, sending, load<mlx5_err_cqe>(&cqe).syndrome);
 }
 
 inline void write_pointer(void* segment, const Piece& piece) noexcept {
+  static_assert(offsetof(mlx5_wqe_data_seg, lkey) == offsetof(mlx5_wqe_data_seg, byte_count) + 4);
   auto* pointer = static_cast<mlx5_wqe_data_seg*>(segment);
-  pointer->byte_count = big_endian(piece.length);
-  pointer->lkey = big_endian(piece.lkey);
-  pointer->addr = big_endian<std::uint64_t>(reinterpret_cast<std::uintptr_t>(piece.data));
+  store_be<std::uint64_t>(pointer, std::uint64_t{piece.length} << 32 | piece.lkey);
+  store_be<std::uint64_t>(&pointer->addr, reinterpret_cast<std::uintptr_t>(piece.data));
 }
 
 }  // namespace mlx5
@@ -53,20 +54,32 @@ class Mlx5SendRing {
   // Writes consecutive entries that do not wrap. Lives in registers during a burst.
   class Run {
    public:
-    [[gnu::always_inline]] void post_inline(ipoib::Route route, std::uint16_t ether_type,
+    // What a route gives to each request. Here it has been built already.
+    using Destination = ipoib::Route;
+    [[nodiscard]] static Destination destination(ipoib::Route route) noexcept { return route; }
+
+    template <Simd Level>
+    [[gnu::always_inline]] void post_inline(Destination route, IpoibHeader header,
                                             const std::uint8_t* payload,
-                                            std::uint32_t length) noexcept {
-      const std::uint32_t inlined = kIpoibHeaderSize + length;
-      std::uint8_t* data = begin(route, (sizeof(mlx5_wqe_inl_data_seg) + inlined + 15) / 16);
-      std::memcpy(data, payload - kInlineLeadIn, kInlineLeadIn + kMaxInlinePayload);
-      write_header(data, inlined, ether_type);
+                                            std::size_t length) noexcept {
+      static_assert(kInlineLeadIn + kMaxInlinePayload == MLX5_SEND_WQE_BB);
+      const std::size_t inlined = kIpoibHeaderSize + length;
+      std::uint8_t* const data = entry_ + MLX5_SEND_WQE_BB;
+      write_address<Level>(route);
+      copy_64<Level>(data, payload - kInlineLeadIn);
+      store_be<std::uint32_t>(data, MLX5_INLINE_SEG + inlined);
+      store(data + sizeof(mlx5_wqe_inl_data_seg), header);
+      finish((sizeof(mlx5_wqe_inl_data_seg) + inlined + 15) / 16);
     }
 
-    [[gnu::always_inline]] void post(ipoib::Route route, std::uint16_t ether_type,
+    template <Simd Level>
+    [[gnu::always_inline]] void post(Destination route, IpoibHeader header,
                                      std::span<const Piece> pieces) noexcept {
-      std::uint8_t* data = begin(route, 1 + pieces.size());
-      write_header(data, kIpoibHeaderSize, ether_type);
+      std::uint8_t* data = entry_ + MLX5_SEND_WQE_BB;
+      write_address<Level>(route);
+      store(data, std::array{big_endian(MLX5_INLINE_SEG + kIpoibHeaderSize), raw(header)});
       for (const Piece& piece : pieces) mlx5::write_pointer(data += 16, piece);
+      finish(1 + pieces.size());
     }
 
     // An entry that sends nothing, to carry a request for a completion.
@@ -82,39 +95,41 @@ class Mlx5SendRing {
 
    private:
     friend Mlx5SendRing;
-    using Vector [[gnu::vector_size(16)]] = std::uint64_t;
     static constexpr std::uint64_t kNextBlock = std::uint64_t{1} << 40;
     // The control segment and the address vector, in the 16-byte units of a request's size.
     static constexpr unsigned kAddressUnits = MLX5_SEND_WQE_BB / 16;
 
-    // Writes the control segment and the address vector, and returns where the data goes.
-    [[gnu::always_inline]] std::uint8_t* begin(ipoib::Route route, std::uint64_t units) noexcept {
-      std::uint8_t* const entry = std::exchange(entry_, entry_ + 2 * MLX5_SEND_WQE_BB);
-      store_be<std::uint64_t>(entry, std::exchange(control_, control_ + 2 * kNextBlock) + units);
-      std::uint8_t* const vector = entry + sizeof(mlx5_wqe_ctrl_seg);
+    // The first block, but for the first half of its control segment.
+    template <Simd Level>
+    [[gnu::always_inline]] void write_address(ipoib::Route route) noexcept {
+      std::uint8_t* const vector = entry_ + sizeof(mlx5_wqe_ctrl_seg);
+      constexpr std::size_t kGlobalPart = offsetof(mlx5_wqe_av, reserved0);
+      static_assert(kGlobalPart + 32 == sizeof(mlx5_wqe_av));
+      store(entry_ + sizeof control_, flags_and_qkey_);
       if (Addresses::is_self_contained(route)) [[likely]] {
         store(vector + offsetof(mlx5_wqe_av, dqp_dct), route);
-        std::memset(vector + offsetof(mlx5_wqe_av, reserved0), 0, 32);
-      } else {
-        std::memcpy(vector, addresses_->view_of(route).vector, sizeof(mlx5_wqe_av));
-        store_be<std::uint32_t>(vector + offsetof(mlx5_wqe_av, dqp_dct),
-                                Addresses::qpn_of(route) | MLX5_EXTENDED_UD_AV);
+        clear_32<Level>(vector + kGlobalPart);
+        return;
       }
-      store(entry + sizeof control_, flags_and_qkey_);
-      return entry + MLX5_SEND_WQE_BB;
+      const mlx5_wqe_av* const stored = ring_->addresses_.view_of(route).vector;
+      store_be<std::uint32_t>(vector + offsetof(mlx5_wqe_av, dqp_dct),
+                              Addresses::qpn_of(route) | MLX5_EXTENDED_UD_AV);
+      store(vector + offsetof(mlx5_wqe_av, stat_rate_sl),
+            load<std::uint32_t>(&stored->stat_rate_sl));
+      copy_32<Level>(vector + kGlobalPart, stored->reserved0);
     }
 
-    // The length of the inline segment, and the IPoIB header that it starts with.
-    static void write_header(std::uint8_t* data, std::uint32_t inlined,
-                             std::uint16_t ether_type) noexcept {
-      store_be<std::uint32_t>(data, MLX5_INLINE_SEG | inlined);
-      store_ipoib_header(data + sizeof(mlx5_wqe_inl_data_seg), ether_type);
+    // `units` is the size of the data.
+    [[gnu::always_inline]] void finish(std::uint64_t units) noexcept {
+      store_be<std::uint64_t>(entry_, control_ + units);
+      control_ += ring_->next_entry_;
+      entry_ += 2 * MLX5_SEND_WQE_BB;
     }
 
-    Vector flags_and_qkey_;  // The control segment's second half, and the vector's first word.
+    U64x2 flags_and_qkey_;  // The control segment's second half, and the vector's first word.
     std::uint8_t* entry_;
     std::uint64_t control_;  // Its first half, in host order: block, opcode, QPN and size.
-    const Addresses* addresses_;
+    const Mlx5SendRing* ring_;
   };
 
   Mlx5SendRing(const QueueView& queue, const Addresses& addresses, CompletionFault& fault) noexcept
@@ -141,10 +156,10 @@ class Mlx5SendRing {
   }
   [[nodiscard]] Run begin_run() const noexcept {
     Run run;
-    run.flags_and_qkey_ = Run::Vector{0, big_endian(std::uint64_t{raw(addresses_.qkey())} << 32)};
+    run.flags_and_qkey_ = U64x2{0, big_endian(std::uint64_t{raw(addresses_.qkey())} << 32)};
     run.entry_ = block(2 * written_);
     run.control_ = first_control_ + (2 * written_ & 0xffff) * Run::kNextBlock;
-    run.addresses_ = &addresses_;
+    run.ring_ = this;
     return run;
   }
   void end_run(std::uint32_t entries) noexcept { written_ += entries; }
@@ -200,6 +215,8 @@ class Mlx5SendRing {
 
   std::uint8_t* blocks_;
   std::uint64_t first_control_;
+  // Not a constant, which x86 would load anew for each packet: it does not fit an instruction.
+  std::uint64_t next_entry_ = 2 * Run::kNextBlock;
   const Addresses& addresses_;
   const mlx5_cqe64* cqes_;
   __be32* cq_record_;
@@ -219,16 +236,37 @@ class Mlx5SendRing {
 // place in both the work queue and the CQ, whose size is a multiple of it.
 class Mlx5ReceiveRing {
  public:
-  // Consecutive entries that do not wrap. Lives in registers during a burst.
-  class Batch {
+  // Those of a batch.
+  class Completions {
    public:
-    [[nodiscard]] Completion completion(std::size_t index) const noexcept {
+    [[nodiscard, gnu::always_inline]] Completion one(std::size_t index) const noexcept {
       const mlx5_cqe64& cqe = cqes_[index];
       const std::uint32_t flags_and_qpn = big_endian(cqe.flags_rqpn);
       return {big_endian(cqe.byte_cnt), Lid{big_endian(cqe.slid)}, Qpn{flags_and_qpn & 0xffffff},
-              (cqe.flags_rqpn & big_endian(3U << 28)) != 0};
+              (cqe.flags_rqpn & big_endian(kGrhFlags)) != 0};
     }
 
+    [[nodiscard, gnu::always_inline]] FourCompletions four(std::size_t first) const noexcept {
+      const auto cqes = four_of([&](int lane) { return cqes_ + first + lane; });
+      static_assert(offsetof(mlx5_cqe64, flags_rqpn) == offsetof(mlx5_cqe64, slid) + 2);
+      const U32x4 slids_and_flags = big_endian(words_at(cqes, offsetof(mlx5_cqe64, slid)));
+      return {big_endian(words_at(cqes, offsetof(mlx5_cqe64, byte_cnt))), slids_and_flags >> 16,
+              slids_and_flags & kEach<(kGrhFlags >> 16)>};
+    }
+
+   private:
+    friend Mlx5ReceiveRing;
+    static constexpr std::uint32_t kGrhFlags = 3U << 28;
+    const mlx5_cqe64* cqes_;
+  };
+
+  // Consecutive entries that do not wrap.
+  class Batch {
+   public:
+    // For a ring whose entries have two pieces, of which the second never changes.
+    void set_only_address(std::size_t index, const void* data) const noexcept {
+      entries_[index * 2].addr = big_endian<std::uint64_t>(reinterpret_cast<std::uintptr_t>(data));
+    }
     void set_address(std::size_t index, unsigned piece, const void* data) const noexcept {
       entries_[index * stride_ + piece].addr =
           big_endian<std::uint64_t>(reinterpret_cast<std::uintptr_t>(data));
@@ -237,12 +275,12 @@ class Mlx5ReceiveRing {
       entries_[index * stride_ + piece].lkey = big_endian(lkey);
     }
 
+    Completions completions;
     unsigned size;
 
    private:
     friend Mlx5ReceiveRing;
-    std::size_t stride_;
-    const mlx5_cqe64* cqes_;
+    std::uint32_t stride_;
     mlx5_wqe_data_seg* entries_;
   };
 
@@ -269,7 +307,7 @@ class Mlx5ReceiveRing {
     Batch batch;
     batch.size = count;
     batch.stride_ = stride_;
-    batch.cqes_ = &cqes_[consumed_ & (cq_size_ - 1)];
+    batch.completions.cqes_ = &cqes_[consumed_ & (cq_size_ - 1)];
     batch.entries_ = &entries_[(posted_ & (size_ - 1)) * stride_];
     return batch;
   }
@@ -285,27 +323,25 @@ class Mlx5ReceiveRing {
     Batch batch = vacant(0);
     const std::uint8_t pass = (consumed_ & cq_size_) != 0;
     const std::uint8_t received = MLX5_CQE_RESP_SEND << 4 | pass;
-    unsigned count = 0;
-    const auto is_new = [&](unsigned index) {
-      return mlx5::opcode_and_owner(batch.cqes_[index]) == received;
-    };
-    while (count + 4 <= limit && is_new(count) && is_new(count + 1) && is_new(count + 2) &&
-           is_new(count + 3)) {
-      count += 4;
+    const mlx5_cqe64* const end = batch.completions.cqes_ + limit;
+    const mlx5_cqe64* next = batch.completions.cqes_;
+    const auto is_new = [&](int lane) { return mlx5::opcode_and_owner(next[lane]) == received; };
+    for (const mlx5_cqe64* const fours_end = next + (limit & ~3U); next != fours_end; next += 4) {
+      if (!is_new(0) || !is_new(1) || !is_new(2) || !is_new(3)) break;
     }
-    for (; count < limit; ++count) {
-      const std::uint8_t op_own = mlx5::opcode_and_owner(batch.cqes_[count]);
+    for (; next != end; ++next) {
+      const std::uint8_t op_own = mlx5::opcode_and_owner(*next);
       if (op_own == received) [[likely]] {
         continue;
       }
       if (!mlx5::is_ours(op_own, pass)) break;
       // Any peer may add immediate data or ask for an event. IPoIB ignores both.
       if (op_own >> 4 == MLX5_CQE_RESP_SEND || op_own >> 4 == MLX5_CQE_RESP_SEND_IMM) continue;
-      mlx5::report(fault_, batch.cqes_[count], false);
+      mlx5::report(fault_, *next, false);
       break;
     }
     rte_io_rmb();
-    batch.size = count;
+    batch.size = next - batch.completions.cqes_;
     return batch;
   }
 

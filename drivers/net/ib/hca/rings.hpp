@@ -9,12 +9,15 @@
 #include <span>
 
 #include "ibpmd/ib/types.hpp"
+#include "simd.hpp"
 
 namespace ibpmd::driver::hca {
 
 enum class Access : std::uint8_t { kDirect, kVerbs };
 
 inline constexpr unsigned kIpoibHeaderSize = 4;
+// IEEE keeps it for experiments. The self-check and the watchdog send it to themselves.
+inline constexpr std::uint16_t kExperimentalEtherType = 0x88b5;
 // With these two limits every mlx5 work request fits in two 64-byte blocks.
 inline constexpr unsigned kMaxInlinePayload = 56;
 inline constexpr unsigned kMaxSendPieces = 3;
@@ -31,10 +34,16 @@ struct Piece {
   std::uint32_t lkey = 0;
 };
 
-// The EtherType, and two bytes that are zero.
-inline void store_ipoib_header(std::uint8_t* to, std::uint16_t ether_type) noexcept {
-  const std::uint32_t type = big_endian(ether_type);
-  store(to, std::endian::native == std::endian::little ? type : type << 16);
+// As it lies in memory: the EtherType, and two bytes that are zero.
+enum class IpoibHeader : std::uint32_t {};
+
+[[nodiscard]] inline IpoibHeader ipoib_header_from(const void* big_endian_ether_type) noexcept {
+  const std::uint32_t type = load<std::uint16_t>(big_endian_ether_type);
+  return IpoibHeader{std::endian::native == std::endian::little ? type : type << 16};
+}
+
+[[nodiscard]] constexpr IpoibHeader ipoib_header(std::uint16_t ether_type) noexcept {
+  return IpoibHeader{big_endian(std::uint32_t{ether_type} << 16)};
 }
 
 struct Completion {
@@ -42,6 +51,12 @@ struct Completion {
   Lid slid;
   Qpn source;
   bool has_grh;
+};
+
+struct FourCompletions {
+  U32x4 lengths;
+  U32x4 slids;
+  U32x4 grh_flags;  // Not zero where there is a GRH.
 };
 
 // One work queue and its CQ. Plain pointers to what an Endpoint owns.

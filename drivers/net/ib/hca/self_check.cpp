@@ -32,7 +32,7 @@ constexpr std::uint32_t kPieceLength = 70;
 constexpr std::uint32_t kArea = 512;
 // Each receive is split here, as the scratch buffer and scattered receive split them.
 constexpr std::uint32_t kFirstPart = 128;
-constexpr std::uint16_t kExperimentalEtherType = 0x88b5;
+constexpr IpoibHeader kHeader = ipoib_header(kExperimentalEtherType);
 constexpr Duration kPatience = 1500ms;
 
 class SelfCheck {
@@ -101,19 +101,19 @@ class SelfCheck {
     const ipoib::Route route = addresses_.route(shape.with_grh, queue_.qpn);
     const ByteView payload = payload_of(shape, round);
     if (shape.pieces == 0) {
-      return run.post_inline(route, kExperimentalEtherType, payload.data(), payload.size());
+      return run.post_inline<Simd::kPortable>(route, kHeader, payload.data(), payload.size());
     }
     std::array<Piece, kMaxSendPieces> pieces;
     for (unsigned index = 0; index < shape.pieces; ++index) {
       pieces[index] = {&payload[index * kPieceLength], kPieceLength, queue_.lkey};
     }
-    run.post(route, kExperimentalEtherType, std::span{pieces}.first(shape.pieces));
+    run.post<Simd::kPortable>(route, kHeader, std::span{pieces}.first(shape.pieces));
   }
 
   std::optional<std::string> receive(const Shape& shape, unsigned round) {
     auto batch = receives_.vacant(0);
     if (!await([&] { return (batch = receives_.completed(1)).size == 1; })) return silence();
-    const Completion completion = batch.completion(0);
+    const Completion completion = batch.completions.one(0);
     const std::uint8_t* datagram = receive_area(received_++) + kGrhSize;
     const ByteView payload = payload_of(shape, round);
     if (completion.length != kGrhSize + kIpoibHeaderSize + payload.size()) {

@@ -28,42 +28,57 @@ class VerbsSendRing {
  public:
   class Run {
    public:
+    // The bytes of ibv_send_wr::wr.ud.
+    using Destination = U64x2;
+    [[nodiscard, gnu::always_inline]] Destination destination(ipoib::Route route) const noexcept {
+      static_assert(sizeof ibv_send_wr{}.wr.ud == sizeof(Destination));
+      const std::array numbers{Addresses::qpn_of(route), qkey_};
+      return Destination{reinterpret_cast<std::uintptr_t>(ring_->addresses_.view_of(route).handle),
+                         std::bit_cast<std::uint64_t>(numbers)};
+    }
+
     // Joined here, because the provider calls memcpy() for each piece.
-    [[gnu::always_inline]] void post_inline(ipoib::Route route, std::uint16_t ether_type,
+    template <Simd Level>
+    [[gnu::always_inline]] void post_inline(Destination to, IpoibHeader header,
                                             const std::uint8_t* payload,
-                                            std::uint32_t length) noexcept {
-      Request& request = *request_;
-      std::memcpy(request.inlined.data(), payload - kInlineLeadIn, request.inlined.size());
-      std::uint8_t* const header = &request.inlined[kInlineLeadIn - kIpoibHeaderSize];
-      finish(route, ether_type, header, kIpoibHeaderSize + length, 1, IBV_SEND_INLINE);
+                                            std::size_t length) noexcept {
+      static_assert(sizeof Request::inlined == 64);
+      std::uint8_t* const joined = request_->inlined.data();
+      copy_64<Level>(joined, payload - kInlineLeadIn);
+      finish(to, header, joined + kInlineLeadIn - kIpoibHeaderSize, kIpoibHeaderSize + length, 1,
+             IBV_SEND_INLINE);
     }
 
     // Verbs cannot mix inline data and pointers, so the header comes from registered memory.
-    [[gnu::always_inline]] void post(ipoib::Route route, std::uint16_t ether_type,
+    template <Simd>
+    [[gnu::always_inline]] void post(Destination to, IpoibHeader header,
                                      std::span<const Piece> pieces) noexcept {
       std::ranges::transform(pieces, &request_->list[1], to_sge);
-      finish(route, ether_type, header_, kIpoibHeaderSize, 1 + pieces.size(), 0);
+      finish(to, header, header_, kIpoibHeaderSize, 1 + pieces.size(), 0);
     }
 
    private:
     friend VerbsSendRing;
 
-    [[gnu::always_inline]] void finish(ipoib::Route route, std::uint16_t ether_type,
-                                       std::uint8_t* header, std::uint32_t length,
+    [[gnu::always_inline]] void finish(Destination to, IpoibHeader header,
+                                       std::uint8_t* first_piece, std::uint32_t length,
                                        std::size_t pieces, unsigned flags) noexcept {
       Request& request = *request_++;
       header_ += kIpoibHeaderSize;
-      request.work.wr.ud = {addresses_->view_of(route).handle, Addresses::qpn_of(route), qkey_};
-      store_ipoib_header(header, ether_type);
-      request.list[0].addr = reinterpret_cast<std::uintptr_t>(header);
+      store(&request.work.wr.ud, to);
+      store(first_piece, header);
+      request.list[0].addr = reinterpret_cast<std::uintptr_t>(first_piece);
       request.list[0].length = length;
-      request.work.num_sge = static_cast<int>(pieces);
-      request.work.send_flags = flags;
+      static_assert(offsetof(ibv_send_wr, opcode) == offsetof(ibv_send_wr, num_sge) + 4 &&
+                    offsetof(ibv_send_wr, send_flags) == offsetof(ibv_send_wr, num_sge) + 8 &&
+                    offsetof(ibv_send_wr, imm_data) == offsetof(ibv_send_wr, num_sge) + 12);
+      store(reinterpret_cast<std::uint8_t*>(&request.work) + offsetof(ibv_send_wr, num_sge),
+            U32x4{static_cast<std::uint32_t>(pieces), IBV_WR_SEND, flags, 0});
     }
 
     Request* request_;
     std::uint8_t* header_;
-    const Addresses* addresses_;
+    const VerbsSendRing* ring_;
     std::uint32_t qkey_;
   };
 
@@ -80,7 +95,6 @@ class VerbsSendRing {
     ibv_send_wr* next = nullptr;
     for (auto request = requests_.rbegin(); request != requests_.rend(); ++request) {
       request->work.next = std::exchange(next, &request->work);
-      request->work.opcode = IBV_WR_SEND;
       request->work.sg_list = request->list.data();
       request->list[0] = {0, kIpoibHeaderSize, queue.lkey};
     }
@@ -100,7 +114,7 @@ class VerbsSendRing {
     Run run;
     run.request_ = &requests_[waiting_];
     run.header_ = headers_ + (written_ & mask_) * kIpoibHeaderSize;
-    run.addresses_ = &addresses_;
+    run.ring_ = this;
     run.qkey_ = raw(addresses_.qkey());
     return run;
   }
@@ -159,14 +173,33 @@ class VerbsSendRing {
 
 class VerbsReceiveRing {
  public:
-  class Batch {
+  class Completions {
    public:
-    [[nodiscard]] Completion completion(std::size_t index) const noexcept {
-      const ibv_wc& completion = ring_->completions_[index];
+    [[nodiscard, gnu::always_inline]] Completion one(std::size_t index) const noexcept {
+      const ibv_wc& completion = first_[index];
       return {completion.byte_len, Lid{completion.slid}, Qpn{completion.src_qp},
               (completion.wc_flags & IBV_WC_GRH) != 0};
     }
 
+    [[nodiscard, gnu::always_inline]] FourCompletions four(std::size_t first) const noexcept {
+      const ibv_wc* const at = first_ + first;
+      const auto lanes = [at](auto ibv_wc::*field) {
+        return U32x4{at[0].*field, at[1].*field, at[2].*field, at[3].*field};
+      };
+      return {lanes(&ibv_wc::byte_len), lanes(&ibv_wc::slid),
+              lanes(&ibv_wc::wc_flags) & kEach<IBV_WC_GRH>};
+    }
+
+   private:
+    friend VerbsReceiveRing;
+    const ibv_wc* first_;
+  };
+
+  class Batch {
+   public:
+    void set_only_address(std::size_t index, const void* data) const noexcept {
+      set_address(index, 0, data);
+    }
     void set_address(std::size_t index, unsigned piece, const void* data) const noexcept {
       ring_->requests_[index].list[piece].addr = reinterpret_cast<std::uintptr_t>(data);
     }
@@ -174,6 +207,7 @@ class VerbsReceiveRing {
       ring_->requests_[index].list[piece].lkey = lkey;
     }
 
+    Completions completions;
     unsigned size;
 
    private:
@@ -197,6 +231,7 @@ class VerbsReceiveRing {
   [[nodiscard]] Batch vacant(unsigned count) noexcept {
     Batch batch;
     batch.size = count;
+    batch.completions.first_ = completions_.data();
     batch.ring_ = this;
     return batch;
   }
@@ -220,10 +255,15 @@ class VerbsReceiveRing {
     if (count < 0) [[unlikely]] {
       return stop(0, CompletionFault::Kind::kPollFailed, EIO);
     }
-    for (int index = 0; index < count; ++index) {
-      const ibv_wc_status status = completions_[index].status;
-      if (status != IBV_WC_SUCCESS) [[unlikely]] {
-        return stop(index, CompletionFault::Kind::kStatus, status);
+    static_assert(IBV_WC_SUCCESS == 0);
+    int good = 0;
+    for (; good + 4 <= count; good += 4) {
+      const ibv_wc* const four = &completions_[good];
+      if ((four[0].status | four[1].status | four[2].status | four[3].status) != 0) break;
+    }
+    for (; good < count; ++good) {
+      if (completions_[good].status != IBV_WC_SUCCESS) [[unlikely]] {
+        return stop(good, CompletionFault::Kind::kStatus, completions_[good].status);
       }
     }
     return vacant(count);

@@ -49,9 +49,7 @@ std::optional<Extent> heap_pages_around(const void* address) {
 }  // namespace
 
 std::vector<Extent> data_extents_of(rte_mempool* pool) {
-  if ((rte_pktmbuf_priv_flags(pool) & RTE_PKTMBUF_POOL_F_PINNED_EXT_BUF) == 0) {
-    return chunks_of(pool);
-  }
+  if (!has_pinned_buffers(pool)) return chunks_of(pool);
   std::vector<Extent> buffers(pool->populated_size);
   rte_mempool_obj_iter(
       pool,

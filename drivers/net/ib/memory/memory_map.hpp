@@ -9,6 +9,11 @@
 
 namespace ibpmd::driver {
 
+// Whether a pool's buffers lie apart from its mbufs.
+[[nodiscard]] inline bool has_pinned_buffers(rte_mempool* pool) noexcept {
+  return (rte_pktmbuf_priv_flags(pool) & RTE_PKTMBUF_POOL_F_PINNED_EXT_BUF) != 0;
+}
+
 // Where a pool's packet data lies, in as few extents as possible.
 [[nodiscard]] std::vector<Extent> data_extents_of(rte_mempool* pool);
 

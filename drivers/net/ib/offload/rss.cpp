@@ -33,44 +33,6 @@ constexpr RssFamily kRssIpv6{.any = RTE_ETH_RSS_IPV6 | RTE_ETH_RSS_IPV6_EX,
                              .sctp = RTE_ETH_RSS_NONFRAG_IPV6_SCTP,
                              .other = RTE_ETH_RSS_NONFRAG_IPV6_OTHER};
 
-#ifdef IBPMD_CARRYLESS
-// Recognises IPv4 datagrams of two protocols that have no options and are no fragments.
-class PlainIpv4 {
- public:
-  static constexpr unsigned kAddresses = 16;  // The ports follow them.
-
-  PlainIpv4(int one_protocol, int other_protocol) noexcept
-      : one_{start(0x0800, 0x45, 0, one_protocol)},
-        other_{start(0x0800, 0x45, 0, other_protocol)} {}
-
-  [[nodiscard]] bool all_four(const std::uint8_t* const* datagrams,
-                              const std::uint32_t* lengths) const noexcept {
-    const __m128i too_short = _mm_cmplt_epi32(vector_at(lengths), _mm_set1_epi32(kAddresses + 16));
-    if (_mm_movemask_epi8(too_short) != 0) return false;
-    const auto matches = [&](unsigned index) {
-      const __m128i fields = vector_at(datagrams[index]) & start(0xffff, 0xff, 0x3fff, 0xff);
-      return _mm_cmpeq_epi8(fields, one_) | _mm_cmpeq_epi8(fields, other_);
-    };
-    return _mm_movemask_epi8(matches(0) & matches(1) & matches(2) & matches(3)) == 0xffff;
-  }
-
- private:
-  static __m128i vector_at(const void* bytes) noexcept {
-    return _mm_loadu_si128(static_cast<const __m128i*>(bytes));
-  }
-
-  // The first 16 bytes of a datagram, with every other field 0.
-  static __m128i start(std::uint16_t ether_type, int version_and_length, std::uint16_t fragment,
-                       int protocol) noexcept {
-    return _mm_setr_epi16(big_endian(ether_type), 0, version_and_length, 0, 0, big_endian(fragment),
-                          protocol << 8, 0);
-  }
-
-  __m128i one_;
-  __m128i other_;
-};
-#endif
-
 Status check_reta_size(std::uint16_t size) {
   if (size == Rss::kRetaSize) return {};
   return Error{EINVAL, fmt::format("the RSS table has {} entries, not {}: use reta_size from "
@@ -151,35 +113,6 @@ Status Rss::query_reta(rte_eth_rss_reta_entry64* groups, std::uint16_t size) con
     queue = reta_[index].load(std::memory_order_relaxed);
   });
   return {};
-}
-
-void Rss::hash_burst(const std::uint8_t* const* datagrams, const std::uint32_t* contiguous_lengths,
-                     unsigned count, Hash* hashes) const noexcept {
-  unsigned done = 0;
-  const auto one_by_one = [&](unsigned end) {
-    for (; done < end; ++done) hashes[done] = hash(datagrams[done], contiguous_lengths[done]);
-  };
-#ifdef IBPMD_CARRYLESS
-  const std::uint64_t types = types_.load(std::memory_order_relaxed);
-  const bool tcp = (types & kRssIpv4.tcp) != 0;
-  const bool udp = (types & kRssIpv4.udp) != 0;
-  if (toeplitz_.method() == Toeplitz::Method::carryless && (tcp || udp)) {
-    const PlainIpv4 plain{tcp ? IPPROTO_TCP : IPPROTO_UDP, udp ? IPPROTO_UDP : IPPROTO_TCP};
-    while (done + 4 <= count) {
-      if (!plain.all_four(datagrams + done, contiguous_lengths + done)) [[unlikely]] {
-        one_by_one(done + 4);
-        continue;
-      }
-      static_assert(sizeof(Hash) == 8 && offsetof(Hash, valid) == 4);
-      const __m128i values = toeplitz_.hash_four(datagrams + done, PlainIpv4::kAddresses);
-      auto* pairs = reinterpret_cast<__m128i*>(hashes + done);
-      _mm_storeu_si128(pairs, _mm_unpacklo_epi32(values, _mm_set1_epi32(1)));
-      _mm_storeu_si128(pairs + 1, _mm_unpackhi_epi32(values, _mm_set1_epi32(1)));
-      done += 4;
-    }
-  }
-#endif
-  one_by_one(count);
 }
 
 Rss::Hash Rss::hash_ipv6(const std::uint8_t* ip, std::uint32_t length) const noexcept {

@@ -65,9 +65,7 @@ class Rss {
                           (ip[0] & RTE_IPV4_HDR_IHL_MASK) * RTE_IPV4_IHL_MULTIPLIER, length);
   }
 
-  // The same results as hash() on each, for much less where they are plain TCP or UDP over IPv4.
-  void hash_burst(const std::uint8_t* const* datagrams, const std::uint32_t* contiguous_lengths,
-                  unsigned count, Hash* hashes) const noexcept;
+  class FourAtOnce;
 
   [[nodiscard]] std::uint16_t queue_of(Hash hash) const noexcept {
     return hash.valid ? reta_[hash.value % kRetaSize].load(std::memory_order_relaxed) : 0;
@@ -107,5 +105,62 @@ class Rss {
   std::array<std::uint8_t, kKeySize> key_{};
   unsigned queues_ = 1;
 };
+
+#ifdef IBPMD_X86_VECTORS
+// The same results as hash(), for much less, where four datagrams are TCP or UDP over IPv4, have
+// no options and are no fragments. It reads the settings once, so make one for each batch.
+class Rss::FourAtOnce {
+ public:
+  using Datagrams = Four<const std::uint8_t*>;
+  // Up to the ports. The caller checks this, and that four more bytes can be read.
+  static constexpr std::uint32_t kShortest = kIpoibHeader + sizeof(rte_ipv4_hdr) + 4;
+
+  explicit FourAtOnce(const Rss& rss) noexcept : toeplitz_{rss.toeplitz_} {
+    const std::uint64_t types = rss.types_.load(std::memory_order_relaxed);
+    const bool tcp = (types & RTE_ETH_RSS_NONFRAG_IPV4_TCP) != 0;
+    const bool udp = (types & RTE_ETH_RSS_NONFRAG_IPV4_UDP) != 0;
+    possible_ = toeplitz_.method() == Toeplitz::Method::carryless && (tcp || udp);
+    one_ = start(RTE_ETHER_TYPE_IPV4, RTE_IPV4_VHL_DEF, 0, tcp ? IPPROTO_TCP : IPPROTO_UDP);
+    other_ = start(RTE_ETHER_TYPE_IPV4, RTE_IPV4_VHL_DEF, 0, udp ? IPPROTO_UDP : IPPROTO_TCP);
+  }
+
+  [[nodiscard, gnu::always_inline]] bool takes(const Datagrams& datagrams) const noexcept {
+    // The two patterns differ in one byte, so each byte may match either.
+    const auto difference = [&](unsigned index) {
+      const auto fields = load<__m128i>(datagrams[index]);
+      return _mm_min_epu8(fields ^ one_, fields ^ other_);
+    };
+    constexpr std::uint16_t kFragment = RTE_IPV4_HDR_MF_FLAG | RTE_IPV4_HDR_OFFSET_MASK;
+    return possible_ &&
+           _mm_testz_si128(difference(0) | difference(1) | difference(2) | difference(3),
+                           start(0xffff, 0xff, kFragment, 0xff)) != 0;
+  }
+
+  template <Simd Level>
+  [[nodiscard, gnu::always_inline]] U32x4 hash(const Datagrams& datagrams) const noexcept {
+    return std::bit_cast<U32x4>(
+        toeplitz_.hash_four<Level>(datagrams, kIpoibHeader + offsetof(rte_ipv4_hdr, src_addr)));
+  }
+
+ private:
+  // The first 16 bytes of a datagram, with every other field 0.
+  [[nodiscard]] static __m128i start(std::uint16_t ether_type, int version_and_length,
+                                     std::uint16_t fragment, int protocol) noexcept {
+    return _mm_setr_epi16(big_endian(ether_type), 0, version_and_length, 0, 0, big_endian(fragment),
+                          protocol << 8, 0);
+  }
+
+  const Toeplitz& toeplitz_;
+  __m128i one_;
+  __m128i other_;
+  bool possible_;
+};
+#else
+// Elsewhere every datagram is hashed by itself.
+class Rss::FourAtOnce {
+ public:
+  explicit FourAtOnce(const Rss&) noexcept {}
+};
+#endif
 
 }  // namespace ibpmd::driver

@@ -16,7 +16,7 @@ inline constexpr std::uint64_t kRxOffloads =
     kRxChecksumOffloads | RTE_ETH_RX_OFFLOAD_SCATTER | RTE_ETH_RX_OFFLOAD_RSS_HASH;
 
 // Replaces the packet type of an Ethernet frame, and adds the checksum flags to its ol_flags.
-void annotate(rte_mbuf* frame, std::uint64_t rx_offloads) noexcept;
+[[gnu::noinline]] void annotate(rte_mbuf* frame, std::uint64_t rx_offloads) noexcept;
 
 // The types that a port with these offloads reports. Without a checksum offload they are
 // L2_ETHER, L2_ETHER_ARP, L3_IPV4_EXT_UNKNOWN and L3_IPV6_EXT_UNKNOWN. RTE_PTYPE_UNKNOWN follows

@@ -7,14 +7,14 @@
 namespace ibpmd::driver {
 
 Toeplitz::Method Toeplitz::best_method() noexcept {
-#ifdef IBPMD_CARRYLESS
+#ifdef IBPMD_X86_VECTORS
   if (__builtin_cpu_supports("pclmul")) return Method::carryless;
 #endif
   return Method::tables;
 }
 
 void Toeplitz::set_key(std::span<const std::uint8_t, kKeySize> key) noexcept {
-#ifdef IBPMD_CARRYLESS
+#ifdef IBPMD_X86_VECTORS
   if (method_ == Method::carryless) {
     const auto reversed_window = [&](std::size_t start) {
       const auto window = load_be<std::uint64_t>(&key[start]);

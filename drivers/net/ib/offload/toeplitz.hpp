@@ -7,10 +7,7 @@
 #include <cstdint>
 #include <span>
 
-#if defined(__x86_64__) && defined(__SSSE3__)
-#define IBPMD_CARRYLESS 1
-#include <tmmintrin.h>
-#endif
+#include "simd.hpp"
 
 namespace ibpmd::driver {
 
@@ -33,7 +30,7 @@ class Toeplitz {
   [[nodiscard]] std::uint32_t hash(const std::uint8_t* addresses,
                                    std::uint32_t ports) const noexcept {
     static_assert(Length % 8 == 0 && Length + sizeof ports <= kInputSize);
-#ifdef IBPMD_CARRYLESS
+#ifdef IBPMD_X86_VECTORS
     if (method_ == Method::carryless) [[likely]] {
       return multiply<Length>(addresses, ports);
     }
@@ -43,16 +40,18 @@ class Toeplitz {
 
   [[nodiscard]] Method method() const noexcept { return method_; }
 
-#ifdef IBPMD_CARRYLESS
+#ifdef IBPMD_X86_VECTORS
   // For Method::carryless: the hashes of 12 bytes at `offset` in each of four packets, which have
   // 4 more to read. Two multiplications cover an input, at the price of shifts that the four share.
-  [[nodiscard]] __m128i hash_four(const std::uint8_t* const* packets,
-                                  unsigned offset) const noexcept {
+  template <Simd Level>
+  [[nodiscard, gnu::always_inline]] __m128i hash_four(const Four<const std::uint8_t*>& packets,
+                                                      unsigned offset) const noexcept {
     const auto reversed_hash = [&](unsigned index) {  // In bits 31 to 62.
       const __m128i words = _mm_shuffle_epi8(
           _mm_loadu_si128(reinterpret_cast<const __m128i*>(packets[index] + offset)),
           _mm_setr_epi8(7, 6, 5, 4, 3, 2, 1, 0, 11, 10, 9, 8, 7, 6, 5, 4));
-      return _mm_srli_si128(product<0x00>(words, key_start_), 4) ^ product<0x11>(words, key_start_);
+      const __m128i first = product<0x00, Level>(words, key_start_);
+      return _mm_srli_si128(first, 4) ^ product<0x11, Level>(words, key_start_);
     };
     const auto pair = [&](unsigned first) {
       return _mm_castsi128_ps(
@@ -70,24 +69,30 @@ class Toeplitz {
   [[nodiscard, gnu::pure]] std::uint32_t look_up(const std::uint8_t* addresses, unsigned length,
                                                  std::uint32_t ports) const noexcept;
 
-#ifdef IBPMD_CARRYLESS
+#ifdef IBPMD_X86_VECTORS
   struct alignas(16) WindowPair {
     std::array<std::atomic<std::uint64_t>, 2> halves{};
   };
 
   // Assembly, because the intrinsic cannot be inlined into code built for CPUs that lack it.
-  template <int Halves>
+  // Some processors stall when an instruction's old encoding comes among those of AVX.
+  template <int Halves, Simd Level = Simd::kSse42>
   [[nodiscard]] static __m128i product(__m128i words, const WindowPair& windows) noexcept {
 #ifdef __AVX__
-    asm("vpclmulqdq %2, %1, %0, %0" : "+x"(words) : "m"(windows), "i"(Halves));
+    constexpr bool kAvxEncoding = true;
 #else
-    asm("pclmulqdq %2, %1, %0" : "+x"(words) : "m"(windows), "i"(Halves));
+    constexpr bool kAvxEncoding = Level == Simd::kAvx2;
 #endif
+    if constexpr (kAvxEncoding) {
+      asm("vpclmulqdq %3, %2, %1, %0" : "=x"(words) : "x"(words), "m"(windows), "i"(Halves));
+    } else {
+      asm("pclmulqdq %2, %1, %0" : "+x"(words) : "m"(windows), "i"(Halves));
+    }
     return words;
   }
 
   [[nodiscard]] static __m128i mirror_each_byte(__m128i bytes) noexcept {
-    const __m128i nibble = _mm_set1_epi8(0x0f);
+    const __m128i nibble = std::bit_cast<__m128i>(kEach<0x0f0f'0f0f>);
     const __m128i reversed = _mm_setr_epi8(0, 8, 4, 12, 2, 10, 6, 14, 1, 9, 5, 13, 3, 11, 7, 15);
     return _mm_shuffle_epi8(_mm_slli_epi16(reversed, 4), bytes & nibble) |
            _mm_shuffle_epi8(reversed, _mm_srli_epi16(bytes, 4) & nibble);

@@ -202,8 +202,8 @@ void Network::watch(Instant now) {
   stalled_ = verdict == Watchdog::Verdict::kStalled;
   if (verdict != Watchdog::Verdict::kSendProbe || !own_address_) return;
   const auto token = std::bit_cast<std::array<std::uint8_t, 8>>(path_->probe_token());
-  if (sender.send_copy(resources_->route(*own_address_, path_->receive_qpn()), kProbeEtherType,
-                       token) == Sender::Outcome::kSent) {
+  if (sender.send_copy(resources_->route(*own_address_, path_->receive_qpn()),
+                       hca::kExperimentalEtherType, token) == Sender::Outcome::kSent) {
     watchdog_->on_probe_sent();
   }
 }
