@@ -31,6 +31,9 @@ constexpr Entrant kNull{"net_null", net_null};
 constexpr unsigned kFullMtuFrame = 2058;
 constexpr unsigned kFullSubnet = 49'151;
 
+// A repetition takes up to this many times as long while another thread shares the core.
+constexpr unsigned kPatience = 40;
+
 bool any_failed = false;
 
 template <class Body>
@@ -52,8 +55,10 @@ void add_forwarding(const char* group, const Entrant& entrant, unsigned suffix,
     const SubjectPtr subject = entrant.make(workload);
     RoundTimer timer{*subject, workload, cache};
     for ([[maybe_unused]] auto iteration : state) timer.run_round();
+    timer.wait_for_quiet(kPatience);
     const Cost cost = timer.result();
     state.counters["ns_per_packet"] = cost.ns_per_packet;
+    state.counters["mean_ns"] = cost.mean_ns_per_packet;
     state.counters["discarded"] = cost.discarded_share;
     state.SetLabel(subject->label());
     if (!entrant.reports_adapter_work) return;
@@ -75,6 +80,9 @@ void add_benchmarks() {
   for (const Entrant& entrant : {kDirect, kVerbs, kRawVerbs, kRawRings}) {
     add_forwarding("cold", entrant, 64, {.round = 1024, .depth = 4096}, Cache::cold);
   }
+  add_forwarding("no_fast_free", kDirect, 64, {.fast_free = false});
+  add_forwarding("sse42", kDirect, 64, {.simd_bits = 128});
+  add_forwarding("portable", kDirect, 64, {.simd_bits = 64});
   add_forwarding("neighbours", kDirect, 10'000, {.neighbours = 10'000});
   for (const unsigned neighbours : {1U, 10'000U}) {
     add_forwarding("send", {"net_ib_direct", net_ib_sending}, neighbours,

@@ -1,5 +1,5 @@
 fwd_bench = executable('fwd_bench',
-  'fabric_peer.cpp', 'main.cpp', 'net_ib.cpp', 'raw_rings.cpp', 'raw_verbs.cpp',
+  'core_probe.cpp', 'fabric_peer.cpp', 'main.cpp', 'net_ib.cpp', 'raw_rings.cpp', 'raw_verbs.cpp',
   'software_ports.cpp', 'timing.cpp', 'traffic.cpp', 'ud_endpoint.cpp',
   dependencies: [benchmark_dep, driver_test_support_dep, net_ib_dep, sim_control_dep,
                  dependency('libibverbs'), dependency('libmlx5')])

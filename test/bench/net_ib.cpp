@@ -4,6 +4,7 @@
 #include <rte_malloc.h>
 #include <rte_pmd_ib.h>
 #include <rte_service.h>
+#include <rte_vect.h>
 
 #include <algorithm>
 #include <stdexcept>
@@ -15,9 +16,12 @@ namespace ibpmd::bench {
 namespace {
 
 test::PortOptions ib_port_for(const Workload& workload, std::uint16_t queues) {
+  rte_vect_set_max_simd_bitwidth(workload.simd_bits);  // A port reads it when it starts.
   test::PortOptions options = port_for(workload);
   options.rx_queues = options.tx_queues = queues;
   options.conf.rxmode.mtu = std::max(RTE_ETHER_MTU + 0U, workload.frame_size - RTE_ETHER_HDR_LEN);
+  // As testpmd, l2fwd and l3fwd do wherever it is offered.
+  if (workload.fast_free) options.conf.txmode.offloads = RTE_ETH_TX_OFFLOAD_MBUF_FAST_FREE;
   if (queues > 1) {
     options.conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
     options.conf.rx_adv_conf.rss_conf.rss_hf = RTE_ETH_RSS_IPV4 | RTE_ETH_RSS_NONFRAG_IPV4_UDP;

@@ -147,7 +147,8 @@ SubjectPtr verbs_variant(const Workload& workload) {
 }
 
 Maker fastest_variant(const Workload& workload) {
-  constexpr unsigned kHeats = 3;
+  constexpr unsigned kHeats = 4;
+  constexpr unsigned kPatienceInHeat = 6;
   constexpr unsigned kPacketsInHeat = 32768;
   Maker fastest = nullptr;
   double best = 0;
@@ -157,6 +158,7 @@ Maker fastest_variant(const Workload& workload) {
       const SubjectPtr subject = make(workload);
       RoundTimer timer{*subject, workload};
       for (unsigned done = 0; done < kPacketsInHeat; done += workload.round) timer.run_round();
+      timer.wait_for_quiet(kPatienceInHeat);
       if (const double cost = timer.result().ns_per_packet; fastest == nullptr || cost < best) {
         fastest = make;
         best = cost;

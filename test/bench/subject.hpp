@@ -23,6 +23,9 @@ struct Workload {
   // do the same work, and enough to make reading the clock negligible.
   unsigned round = 128;
   unsigned depth = 512;  // Descriptors in each ring.
+  // For net_ib.
+  bool fast_free = true;
+  std::uint16_t simd_bits = 256;
 };
 
 class Subject {

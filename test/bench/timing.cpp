@@ -4,9 +4,12 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <span>
 #include <stdexcept>
 #include <string>
+#include <utility>
 
+#include "bench/core_probe.hpp"
 #include "ibpmd/sim/control.h"
 
 #if __has_include(<valgrind/callgrind.h>)
@@ -14,6 +17,7 @@
 #else
 #define CALLGRIND_TOGGLE_COLLECT
 #define CALLGRIND_DUMP_STATS
+#define RUNNING_ON_VALGRIND 0
 #endif
 
 namespace ibpmd::bench {
@@ -22,14 +26,8 @@ namespace {
 // A round this many times the median lost its CPU. All rounds do the same work.
 constexpr std::uint64_t kPreempted = 5;
 constexpr unsigned kMostTries = 20;
-
-// Everything before it has finished, and nothing after it has begun.
-std::uint64_t cycles_now() {
-  rte_mb();
-  const std::uint64_t cycles = rte_rdtsc();
-  rte_rmb();
-  return cycles;
-}
+// Many laps of each ring, so that they have their share of whatever is done only now and then.
+constexpr std::size_t kEnoughRounds = 256;
 
 ibpmd_sim_counters subject_counters() {
   ibpmd_sim_counters counters{};
@@ -68,6 +66,17 @@ void RoundTimer::run_round() {
   }
 }
 
+void RoundTimer::wait_for_quiet(unsigned times) {
+  fewest_quiet_ = std::min(timed_.size(), kEnoughRounds);
+  if (RUNNING_ON_VALGRIND != 0) return;
+  const auto is_quiet = [](const Round& round) { return round.probe <= longest_quiet_probe(); };
+  const std::size_t most = times * timed_.size();
+  for (std::size_t quiet = std::ranges::count_if(timed_, is_quiet);
+       quiet < fewest_quiet_ && timed_.size() < most; quiet += is_quiet(timed_.back()) ? 1 : 0) {
+    run_round();
+  }
+}
+
 bool RoundTimer::try_round() {
   subject_.load();
   if (cache_ == Cache::cold) evict_caches();
@@ -76,21 +85,31 @@ bool RoundTimer::try_round() {
   subject_.forward(workload_.round);
   CALLGRIND_TOGGLE_COLLECT;
   const std::uint64_t end = cycles_now();
+  const std::uint64_t probe = probe_core();
+  const Round round{end - start, std::max(probe, std::exchange(last_probe_, probe))};
   ++rounds_;
   const bool undisturbed = subject_.check();
-  if (undisturbed) cycles_.push_back(end - start);
+  if (undisturbed) timed_.push_back(round);
   CALLGRIND_DUMP_STATS;
   return undisturbed;
 }
 
 Cost RoundTimer::result() const {
-  std::vector<std::uint64_t> kept = cycles_;
-  std::ranges::sort(kept);
-  kept.erase(std::ranges::upper_bound(kept, kPreempted * kept.at(kept.size() / 2)), kept.end());
-  double cycles = 0;
-  for (const std::uint64_t round : kept) cycles += round;
-  return {cycles * 1e9 / rte_get_tsc_hz() / (kept.size() * workload_.round),
-          1 - static_cast<double>(kept.size()) / rounds_};
+  std::vector<Round> kept = timed_;
+  std::ranges::sort(kept, {}, &Round::cycles);
+  const std::uint64_t most = kPreempted * kept.at(kept.size() / 2).cycles;
+  kept.erase(std::ranges::upper_bound(kept, most, {}, &Round::cycles), kept.end());
+
+  std::ranges::sort(kept, {}, &Round::probe);
+  const std::size_t quiet =
+      std::ranges::upper_bound(kept, longest_quiet_probe(), {}, &Round::probe) - kept.begin();
+  const auto mean_of_first = [&](std::size_t count) {
+    double cycles = 0;
+    for (const Round& round : std::span{kept}.first(count)) cycles += round.cycles;
+    return cycles * 1e9 / rte_get_tsc_hz() / (count * workload_.round);
+  };
+  return {mean_of_first(std::min(std::max(quiet, fewest_quiet_), kept.size())),
+          mean_of_first(kept.size()), 1 - static_cast<double>(kept.size()) / rounds_};
 }
 
 AdapterWork RoundTimer::count_adapter_work() {

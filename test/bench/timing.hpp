@@ -11,8 +11,9 @@ namespace ibpmd::bench {
 enum class Cache { warm, cold };
 
 struct Cost {
-  double ns_per_packet;
-  double discarded_share;  // Of the rounds: those that the scheduler or other traffic disturbed.
+  double ns_per_packet;       // Of the rounds that had the core to themselves.
+  double mean_ns_per_packet;  // Of the others too.
+  double discarded_share;     // Of the rounds: those that the scheduler or other traffic disturbed.
 };
 
 // For each packet, on the subject's adapter.
@@ -27,19 +28,28 @@ class RoundTimer {
   RoundTimer(Subject& subject, const Workload& workload, Cache cache = Cache::warm);
 
   void run_round();
+  // Runs more rounds until some have had the core to themselves, but at most `times` as many.
+  void wait_for_quiet(unsigned times);
   [[nodiscard]] Cost result() const;
 
   // Runs one more round, untimed, with the device stepped after every burst.
   AdapterWork count_adapter_work();
 
  private:
+  struct Round {
+    std::uint64_t cycles;
+    std::uint64_t probe;  // The longer of those before and after it.
+  };
+
   bool try_round();
   void evict_caches();
 
   Subject& subject_;
   Workload workload_;
   Cache cache_;
-  std::vector<std::uint64_t> cycles_;
+  std::vector<Round> timed_;
+  std::uint64_t last_probe_ = 0;
+  std::size_t fewest_quiet_ = 1;  // So many of the quietest count in any case.
   std::size_t rounds_ = 0;
 };
 
