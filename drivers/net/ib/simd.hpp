@@ -50,27 +50,29 @@ template <class Work>
 
 // Calls `work` with the level as a constant, in a function of its own. Everything that it calls is
 // inlined and compiled for that level, so rare paths should be marked noinline.
-template <Simd Level, class Work>
-[[gnu::always_inline]] inline auto with_simd(Work work) noexcept {
-#ifdef IBPMD_X86_VECTORS
-  if constexpr (Level == Simd::kAvx2) {
-    return simd_detail::run_avx2(work);
-  } else
-#endif
-  {
-    return simd_detail::run<Level>(work);
-  }
-}
-
 template <class Work>
 [[gnu::always_inline]] inline auto with_simd([[maybe_unused]] Simd level, Work work) noexcept {
 #ifdef IBPMD_X86_VECTORS
   if (level == Simd::kAvx2) [[likely]] {
-    return with_simd<Simd::kAvx2>(work);
+    return simd_detail::run_avx2(work);
   }
-  if (level == Simd::kSse42) return with_simd<Simd::kSse42>(work);
+  if (level == Simd::kSse42) return simd_detail::run<Simd::kSse42>(work);
 #endif
-  return with_simd<Simd::kPortable>(work);
+  return simd_detail::run<Simd::kPortable>(work);
+}
+
+// The same within such a function, so that a loop has all the registers to itself. It does not copy
+// the captures: reading them in wider pieces than were just written would stall.
+template <Simd Level, class Work>
+[[gnu::always_inline]] inline auto with_simd(const Work& work) noexcept {
+#ifdef IBPMD_X86_VECTORS
+  if constexpr (Level == Simd::kAvx2) {
+    return simd_detail::run_avx2<const Work&>(work);
+  } else
+#endif
+  {
+    return simd_detail::run<Level, const Work&>(work);
+  }
 }
 
 // Copies 32 bytes with the level's widest moves.

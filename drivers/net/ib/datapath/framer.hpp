@@ -55,9 +55,24 @@ class Framer {
             [this, mbufs, count, arrivals](auto) { return frame_fours(mbufs, count, arrivals); });
       }
     }
-    if (done != count) done = frame_singly(mbufs, done, count, arrivals);
+    if (done != count) {
+      done = with_simd<Level>([this, mbufs, done, count, arrivals](auto) {
+        return frame_singly(mbufs, done, count, arrivals);
+      });
+    }
     (*counters_)[Stat::kRxPackets].add(done);
     return done;
+  }
+
+  // The same for a burst of one, without the calls.
+  template <class Arrivals>
+  [[gnu::always_inline]] std::size_t frame_if_plain(rte_mbuf* const* mbuf,
+                                                    const Arrivals arrivals) const noexcept {
+    if (frame_singly(mbuf, 0, 1, arrivals) == 0) [[unlikely]] {
+      return 0;
+    }
+    (*counters_)[Stat::kRxPackets].add();
+    return 1;
   }
 
   // Takes any datagrams at all. Returns how many became frames; the rest are counted and freed.

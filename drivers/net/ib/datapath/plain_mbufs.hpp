@@ -35,9 +35,17 @@ class PlainMbufs {
   }
 
   [[nodiscard, gnu::always_inline]] bool takes(const rte_mbuf* mbuf) const noexcept {
-    return mbuf->pool == pool_ && mbuf->buf_len == buffer_size_ && starts_plain(mbuf) &&
-           (no_chains_ || mbuf->next == nullptr) && mbuf->pkt_len == mbuf->data_len &&
-           mbuf->data_off + std::max(mbuf->pkt_len, kReadable) <= buffer_size_;
+    if (mbuf->pool != pool_ || !starts_plain(mbuf)) [[unlikely]] {
+      return false;
+    }
+    if (!no_chains_ && mbuf->next != nullptr) [[unlikely]] {
+      return false;
+    }
+    const std::uint32_t length = mbuf->pkt_len;
+    if (mbuf->buf_len != buffer_size_ || mbuf->data_len != length) [[unlikely]] {
+      return false;
+    }
+    return mbuf->data_off + std::max(length, kReadable) <= buffer_size_;
   }
 
   // takes() of all four, and their lengths. For little-endian processors.
@@ -103,7 +111,7 @@ class PlainMbufs {
   U32x4 origin_{};
   U32x4 buffer_sizes_{};
   const rte_mempool* pool_ = nullptr;
-  std::uint32_t buffer_size_ = 0;
+  std::uint16_t buffer_size_ = 0;
 };
 
 }  // namespace ibpmd::driver

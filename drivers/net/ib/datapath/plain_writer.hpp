@@ -4,6 +4,7 @@
 #include "counters.hpp"
 #include "datapath/handover.hpp"
 #include "datapath/plain_frames.hpp"
+#include "datapath/sender.hpp"
 #include "memory/regions.hpp"
 #include "simd.hpp"
 
@@ -18,9 +19,15 @@ class PlainWriter {
   static constexpr std::uint32_t kHeaderSize = ipoib::kEthernetHeaderSize;
 
  public:
-  PlainWriter(Ring& ring, const ipoib::FastPath& translator, Counters& counters,
-              bool no_chains) noexcept
-      : ring_{ring}, translator_{translator}, counters_{counters}, mbufs_{no_chains} {}
+  explicit PlainWriter(const SenderSetup& setup) noexcept
+      : translator_{setup.translator},
+        counters_{setup.counters},
+        mbufs_{setup.no_chains},
+        ring_{setup.queue, setup.addresses, setup.fault} {}
+
+  // It is here so that the loops reach it without a pointer.
+  [[nodiscard]] Ring& ring() noexcept { return ring_; }
+  [[nodiscard]] const Ring& ring() const noexcept { return ring_; }
 
   // It takes only mbufs like this one.
   void set_model(const rte_mbuf* plain) noexcept { mbufs_.set_model(plain); }
@@ -32,8 +39,8 @@ class PlainWriter {
     window_.extent.size -= std::min<std::size_t>(window_.extent.size, kLongestFrame);
   }
 
-  // Writes and counts frames up to the first that needs care, and returns how many those were.
-  // There is at least one, and the ring's next run has room for them all.
+  // Writes frames, counting their bytes, up to the first that needs care, and returns how many
+  // those were. There is at least one, and the ring's next run has room for them all.
   template <Lookup How, Simd Level>
   [[gnu::always_inline]] std::uint32_t write(rte_mbuf* const* mbufs, std::uint32_t count) noexcept {
     std::uint32_t done = 0;
@@ -45,9 +52,16 @@ class PlainWriter {
         });
       }
     }
-    if (done != count) done += write_singly<How, Level>(mbufs + done, count - done);
-    counters_[Stat::kTxPackets].add(done);
-    return done;
+    if (done == count) return done;
+    return done + with_simd<Level>([this, first = mbufs + done, left = count - done](auto level) {
+             return write_singly<How, level>(first, left);
+           });
+  }
+
+  // The same for a burst of one, without the calls.
+  template <Simd Level>
+  [[gnu::always_inline]] std::uint32_t write_one(rte_mbuf* const* mbuf) noexcept {
+    return write_singly<Lookup::kAtOnce, Level>(mbuf, 1);
   }
 
  private:
@@ -98,15 +112,15 @@ class PlainWriter {
                                                     std::size_t count) noexcept {
     Run run = ring_.begin_run();
     std::uint64_t bytes = 0;
-    std::size_t index = 0;
+    rte_mbuf* const* next = mbufs;
     do {
-      const rte_mbuf* const mbuf = mbufs[index];
+      const rte_mbuf* const mbuf = *next;
       if (!mbufs_.takes(mbuf)) [[unlikely]] {
         break;
       }
       const auto* const frame = rte_pktmbuf_mtod(mbuf, const std::uint8_t*);
-      const std::size_t length = mbuf->data_len;
-      std::size_t payload = length - kHeaderSize;
+      const std::size_t given = std::size_t{mbuf->pkt_len} - kHeaderSize;
+      std::size_t payload = given;
       ipoib::Route route{};
       if (!look_up<How>(frame, payload, route) ||
           !post<Level>(run, run.destination(route),
@@ -114,11 +128,12 @@ class PlainWriter {
           [[unlikely]] {
         break;
       }
-      bytes += length;
-    } while (++index != count);
-    ring_.end_run(index);
-    counters_[Stat::kTxBytes].add(bytes);
-    return index;
+      bytes += given;
+    } while (++next != mbufs + count);
+    const auto done = static_cast<std::uint32_t>(next - mbufs);
+    ring_.end_run(done);
+    counters_[Stat::kTxBytes].add(bytes + done * kHeaderSize);
+    return done;
   }
 
   // Whether the frame is simply to be sent. Ethernet's padding, if any, is taken off `payload`.
@@ -153,11 +168,11 @@ class PlainWriter {
     return true;
   }
 
-  Ring& ring_;
   const ipoib::FastPath& translator_;
   Counters& counters_;
   Region window_;
   PlainMbufs mbufs_;
+  Ring ring_;
 };
 
 }  // namespace ibpmd::driver

@@ -25,6 +25,7 @@ std::vector<hca::Piece> layout_of(const PollerSetup& setup) {
 template <class Ring>
 class RingPoller final : public Poller {
   using Batch = typename Ring::Batch;
+  using Completions = typename Ring::Completions;
 
  public:
   explicit RingPoller(const PollerSetup& setup)
@@ -107,40 +108,68 @@ class RingPoller final : public Poller {
     }
     polls_[raw(Role::kApplication)].add();
     unsigned count = 0;
-    for (;;) {
-      const Batch batch = take_batch(std::min(room - count, kMaxBatch));
-      if (batch.size == 0) break;
-      rte_mbuf** const mbufs = frames + count;
-      queue.framer.prefetch_first(slots_.at(0), batch.size);
-      if (!slots_.exchange<Level>(batch, mbufs, slots_.own_cache())) [[unlikely]] {
-        sort_one_by_one(batch, slots_.own_cache());
-        finish(batch);
-        distributor_.deliver();
-        break;
-      }
-      const unsigned plain = queue.framer.frame_plain<Level>(mbufs, batch.size, batch.completions);
-      count += plain;
-      if (plain != batch.size) [[unlikely]] {
-        count += frame_rest(batch, plain, queue.framer, mbufs);
-      }
-      finish(batch);
-      // Only the ring's end or the size of a batch can have left more behind.
-      if (count == room || (!slots_.has_just_wrapped() && batch.size != kMaxBatch)) [[likely]] {
-        break;
-      }
+    if (Batch batch = take_batch(std::min<unsigned>(room, kMaxBatch));
+        batch.size == 1 && slots_.entries_before_wrap() != 1) {
+      count = frame_batch<Level, true>(batch, queue.framer, frames);
+    } else if (batch.size != 0) {
+      count = frame_batches<Level>(batch, queue, frames, room);
     }
     lock_.unlock();
     queue.annotate(frames, count);
     return static_cast<std::uint16_t>(count);
   }
 
+  // Starts with `batch`, and goes on while there is room and more may have arrived.
+  template <Simd Level>
+  [[gnu::always_inline]] unsigned frame_batches(Batch batch, const ReceiveQueue& queue,
+                                                rte_mbuf** frames, unsigned room) noexcept {
+    for (unsigned count = 0;;) {
+      queue.framer.prefetch_first(slots_.at(0), batch.size);
+      count += frame_batch<Level, false>(batch, queue.framer, frames + count);
+      // Only the ring's end or the size of a batch can have left more behind. Nothing may overtake
+      // what a short pool has sent through the queue's ring.
+      if (count == room || (!slots_.has_just_wrapped() && batch.size != kMaxBatch) ||
+          queue.waiting() != 0) [[likely]] {
+        return count;
+      }
+      batch = take_batch(std::min(room - count, kMaxBatch));
+      if (batch.size == 0) return count;
+    }
+  }
+
+  // Returns how many frames it has put in `mbufs`. Knowing that the size is 1 saves most of the
+  // work of a batch.
+  template <Simd Level, bool OfOne>
+  [[gnu::always_inline]] unsigned frame_batch(Batch batch, const Framer& framer,
+                                              rte_mbuf** mbufs) noexcept {
+    if constexpr (OfOne) batch.size = 1;
+    if (!slots_.exchange<Level>(batch, mbufs, slots_.own_cache())) [[unlikely]] {
+      return divert_to_ring(batch), 0;
+    }
+    // The sooner the better: the provider works while the prefetches are under way.
+    if constexpr (Ring::kCopiesCompletions) finish(batch);
+    unsigned count = OfOne ? framer.frame_if_plain(mbufs, batch.completions)
+                           : framer.frame_plain<Level>(mbufs, batch.size, batch.completions);
+    if (count != batch.size) [[unlikely]] {
+      count += frame_rest(batch.completions, count, batch.size, framer, mbufs);
+    }
+    if constexpr (!Ring::kCopiesCompletions) finish(batch);
+    return count;
+  }
+
+  [[gnu::noinline]] void divert_to_ring(const Batch batch) noexcept {
+    sort_one_by_one(batch, slots_.own_cache());
+    finish(batch);
+    distributor_.deliver();
+  }
+
   // Frames the batch's mbufs from `first` on, closes the gaps, and returns how many are left.
-  [[gnu::noinline]] unsigned frame_rest(const Batch batch, unsigned first, const Framer& framer,
-                                        rte_mbuf** mbufs) noexcept {
+  [[gnu::noinline]] unsigned frame_rest(Completions completions, unsigned first, unsigned end,
+                                        const Framer& framer, rte_mbuf** mbufs) noexcept {
     std::array<Notice, kMaxBatch> notices;
     unsigned count = 0;
-    for (unsigned index = first; index < batch.size; ++index) {
-      const Completion completion = batch.completions.one(index);
+    for (unsigned index = first; index < end; ++index) {
+      const Completion completion = completions.one(index);
       if (passes(completion, datagram_of(mbufs[index]))) {
         notices[count++] = Notice::of(mbufs[index], completion, {});
       } else {
@@ -196,7 +225,7 @@ class RingPoller final : public Poller {
     return true;
   }
 
-  [[gnu::noinline]] void sort_singly(typename Ring::Completions completions, rte_mbuf* const* mbufs,
+  [[gnu::noinline]] void sort_singly(Completions completions, rte_mbuf* const* mbufs,
                                      unsigned first, unsigned end) noexcept {
     for (unsigned index = first; index < end; ++index) {
       const Completion completion = completions.one(index);

@@ -38,17 +38,17 @@ class RingSender final : public Sender {
         slots_{setup.node, setup.queue.entries},
         handover_{setup.handover},
         copies_{setup.queue.buffer, setup.queue.lkey},
-        ring_{setup.queue, setup.addresses, setup.fault},
-        plain_{ring_, setup.translator, setup.counters, setup.no_chains} {}
+        plain_{setup} {}
 
   std::uint16_t send(rte_mbuf** frames, std::uint16_t count) noexcept override {
     return with_simd(simd_, [this, frames, count](auto level) -> std::uint16_t {
-      release_completed();
+      if (!postpones_release(count)) release_completed();
       if (const std::uint32_t now = regions_.generation(); now != generation_) [[unlikely]] {
         generation_ = now;
         plain_.set_window({});
       }
-      const std::uint16_t taken = send_run<Lookup::kAtOnce, level>(frames, count);
+      const std::uint16_t taken =
+          count == 1 ? send_one<level>(frames) : send_run<Lookup::kAtOnce, level>(frames, count);
       if (taken != count) [[unlikely]] {
         return send_rest(frames, taken, count);
       }
@@ -70,7 +70,7 @@ class RingSender final : public Sender {
 
   Progress reclaim() noexcept override {
     release_completed();
-    return {ring_.written(), slots_.oldest()};
+    return {ring().written(), slots_.oldest()};
   }
 
   std::uint32_t clean_up(std::uint32_t most) noexcept override {
@@ -81,7 +81,7 @@ class RingSender final : public Sender {
     std::uint32_t freed = 0;
     for (bool expired = false; !expired && freed < most && slots_.mbufs_held() != 0; rte_pause()) {
       expired = rte_get_timer_cycles() > deadline;
-      freed += slots_.release(ring_.completed(), most - freed, copies_);
+      freed += slots_.release(ring().completed(), most - freed, copies_);
     }
     return freed;
   }
@@ -89,38 +89,51 @@ class RingSender final : public Sender {
   [[nodiscard]] std::uint64_t mbufs_held() const noexcept override { return slots_.mbufs_held(); }
 
   void surrender(Quarantine& quarantine) noexcept override {
-    slots_.surrender(ring_.written(), quarantine);
+    slots_.surrender(ring().written(), quarantine);
   }
 
  private:
+  [[nodiscard]] Ring& ring() noexcept { return plain_.ring(); }
+  [[nodiscard]] const Ring& ring() const noexcept { return plain_.ring(); }
+
   [[nodiscard]] std::uint32_t room() const noexcept {
-    return slots_.entries() - (ring_.written() - slots_.oldest());
+    return slots_.entries() - (ring().written() - slots_.oldest());
   }
 
   [[nodiscard]] bool has_room_to_copy(std::uint32_t count, std::uint32_t longest) const noexcept {
     return count <= room() && CopyBuffer::room_for(count, longest) <= copies_.room();
   }
 
+  // Where polling takes a call and a lock, large bursts share one. Small ones may be all that comes
+  // for a long time, so they do not wait to learn of a failed send.
+  [[nodiscard, gnu::always_inline]] bool postpones_release(std::uint32_t count) const noexcept {
+    constexpr std::uint32_t kLargeBurst = 16;
+    constexpr std::uint32_t kMostHeld = 128;
+    if constexpr (!Ring::kPollsThroughProvider) return false;
+    return count >= kLargeBurst && count <= room() &&
+           ring().written() - slots_.oldest() < std::min(slots_.entries() / 4, kMostHeld);
+  }
+
   [[gnu::always_inline]] void release_completed() noexcept {
     if (signalled_ == slots_.oldest()) return;
-    const std::uint32_t completed = ring_.completed();
+    const std::uint32_t completed = ring().completed();
     if (completed != slots_.oldest()) slots_.release(completed, UINT32_MAX, copies_);
   }
 
   // `urgent`: something waits for every entry so far to complete.
   [[gnu::always_inline]] void commit(bool urgent) noexcept {
-    if (ring_.written() == committed_) [[unlikely]] {
+    if (ring().written() == committed_) [[unlikely]] {
       if (!urgent || signalled_ == committed_) return;
       if constexpr (Ring::kSignalEvery > 1) {
         slots_.hold_copy(committed_, copies_);
-        ring_.begin_run().post_nothing();
-        ring_.end_run(1);
+        ring().begin_run().post_nothing();
+        ring().end_run(1);
       }
     }
-    committed_ = ring_.written();
+    committed_ = ring().written();
     const bool signal = urgent || committed_ - signalled_ >= Ring::kSignalEvery || room() == 0;
     if (signal) signalled_ = committed_;
-    ring_.commit(signal);
+    ring().commit(signal);
   }
 
   // Sends frames for as long as they are plain, in known memory, and for a known destination.
@@ -128,12 +141,25 @@ class RingSender final : public Sender {
   [[gnu::always_inline]] std::uint16_t send_run(rte_mbuf** frames, std::uint32_t count) noexcept {
     const std::uint32_t most =
         std::min(std::min(count, room()),
-                 std::min(slots_.entries_before_wrap(ring_.written()), ring_.longest_run()));
+                 std::min(slots_.entries_before_wrap(ring().written()), ring().longest_run()));
     if (most == 0) return 0;
-    const std::uint32_t first = ring_.written();
-    const std::uint32_t sent = plain_.template write<How, Level>(frames, most);
-    slots_.hold_plain<Level>(first, frames, sent);
-    return static_cast<std::uint16_t>(sent);
+    return hold<Level>(frames, plain_.template write<How, Level>(frames, most));
+  }
+
+  template <Simd Level>
+  [[gnu::always_inline]] std::uint16_t send_one(rte_mbuf** frame) noexcept {
+    if (room() == 0 || plain_.template write_one<Level>(frame) == 0) [[unlikely]] {
+      return 0;
+    }
+    return hold<Level>(frame, 1);
+  }
+
+  // For plain frames that have just been written.
+  template <Simd Level>
+  [[gnu::always_inline]] std::uint16_t hold(rte_mbuf** frames, std::uint32_t count) noexcept {
+    slots_.hold_plain<Level>(ring().written() - count, frames, count);
+    counters_[Stat::kTxPackets].add(count);
+    return static_cast<std::uint16_t>(count);
   }
 
   [[gnu::noinline]] std::uint16_t send_rest(rte_mbuf** frames, std::uint16_t taken,
@@ -153,10 +179,10 @@ class RingSender final : public Sender {
 
   void post_one(ipoib::Route route, std::uint16_t ether_type,
                 std::span<const hca::Piece> pieces) noexcept {
-    auto run = ring_.begin_run();
+    auto run = ring().begin_run();
     run.template post<Simd::kPortable>(run.destination(route), hca::ipoib_header(ether_type),
                                        pieces);
-    ring_.end_run(1);
+    ring().end_run(1);
   }
 
   // Takes any mbuf at all. False if there is no room for it just now.
@@ -180,10 +206,10 @@ class RingSender final : public Sender {
     const std::uint32_t length = chain->pkt_len;
     std::array<hca::Piece, hca::kMaxSendPieces> pieces;
     if (const unsigned count = gather(chain, outbound.length, pieces)) {
-      slots_.hold_chain(ring_.written(), chain);
+      slots_.hold_chain(ring().written(), chain);
       post_one(outbound.route, raw(outbound.type), {pieces.data(), count});
       if (PlainMbufs::is_plain(chain)) {
-        slots_.set_plain_pool(chain->pool, ring_.written());
+        slots_.set_plain_pool(chain->pool, ring().written());
         plain_.set_model(chain);
       }
     } else {
@@ -259,7 +285,7 @@ class RingSender final : public Sender {
   void post_copy(ipoib::Route route, std::uint16_t ether_type, const std::uint8_t* payload,
                  std::uint32_t length) noexcept {
     const hca::Piece piece = copies_.piece(payload, length);
-    slots_.hold_copy(ring_.written(), copies_);
+    slots_.hold_copy(ring().written(), copies_);
     post_one(route, ether_type, {&piece, length != 0 ? 1U : 0U});
   }
 
@@ -298,7 +324,6 @@ class RingSender final : public Sender {
   SendSlots slots_;
   Handover* const handover_;
   CopyBuffer copies_;
-  Ring ring_;
   PlainWriter<Ring> plain_;
 };
 

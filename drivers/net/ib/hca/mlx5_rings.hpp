@@ -50,6 +50,7 @@ class Mlx5SendRing {
  public:
   // Asking for a completion costs the adapter a write to the host, so only few do.
   static constexpr std::uint32_t kSignalEvery = 32;
+  static constexpr bool kPollsThroughProvider = false;
 
   // Writes consecutive entries that do not wrap. Lives in registers during a burst.
   class Run {
@@ -236,6 +237,9 @@ class Mlx5SendRing {
 // place in both the work queue and the CQ, whose size is a multiple of it.
 class Mlx5ReceiveRing {
  public:
+  // Completions are read where the adapter writes them, so only before repost().
+  static constexpr bool kCopiesCompletions = false;
+
   // Those of a batch.
   class Completions {
    public:

@@ -17,11 +17,11 @@ class VerbsSendRing {
   // Verbs has no request that sends nothing, so an unsignalled tail could never be reclaimed.
   // The last entry of every burst asks for a completion instead.
   static constexpr std::uint32_t kSignalEvery = 1;
+  static constexpr bool kPollsThroughProvider = true;
 
  private:
   struct alignas(64) Request {
     ibv_send_wr work;
-    std::array<ibv_sge, 1 + kMaxSendPieces> list;
     std::array<std::uint8_t, kInlineLeadIn + kMaxInlinePayload> inlined;
   };
 
@@ -53,7 +53,8 @@ class VerbsSendRing {
     template <Simd>
     [[gnu::always_inline]] void post(Destination to, IpoibHeader header,
                                      std::span<const Piece> pieces) noexcept {
-      std::ranges::transform(pieces, &request_->list[1], to_sge);
+      std::ranges::transform(pieces, list_ + 1, to_sge);
+      list_->lkey = ring_->lkey_;
       finish(to, header, header_, kIpoibHeaderSize, 1 + pieces.size(), 0);
     }
 
@@ -67,8 +68,10 @@ class VerbsSendRing {
       header_ += kIpoibHeaderSize;
       store(&request.work.wr.ud, to);
       store(first_piece, header);
-      request.list[0].addr = reinterpret_cast<std::uintptr_t>(first_piece);
-      request.list[0].length = length;
+      request.work.sg_list = list_;
+      list_->addr = reinterpret_cast<std::uintptr_t>(first_piece);
+      list_->length = length;
+      list_ += pieces;
       static_assert(offsetof(ibv_send_wr, opcode) == offsetof(ibv_send_wr, num_sge) + 4 &&
                     offsetof(ibv_send_wr, send_flags) == offsetof(ibv_send_wr, num_sge) + 8 &&
                     offsetof(ibv_send_wr, imm_data) == offsetof(ibv_send_wr, num_sge) + 12);
@@ -77,6 +80,7 @@ class VerbsSendRing {
     }
 
     Request* request_;
+    ibv_sge* list_;
     std::uint8_t* header_;
     const VerbsSendRing* ring_;
     std::uint32_t qkey_;
@@ -88,6 +92,7 @@ class VerbsSendRing {
         headers_{queue.buffer.data() + queue.buffer.size()},
         addresses_{addresses},
         fault_{fault},
+        lkey_{queue.lkey},
         mask_{queue.entries - 1},
         max_inline_{
             std::clamp(queue.max_inline, kIpoibHeaderSize, kIpoibHeaderSize + kMaxInlinePayload) -
@@ -95,8 +100,6 @@ class VerbsSendRing {
     ibv_send_wr* next = nullptr;
     for (auto request = requests_.rbegin(); request != requests_.rend(); ++request) {
       request->work.next = std::exchange(next, &request->work);
-      request->work.sg_list = request->list.data();
-      request->list[0] = {0, kIpoibHeaderSize, queue.lkey};
     }
   }
   VerbsSendRing(const VerbsSendRing&) = delete;
@@ -113,6 +116,7 @@ class VerbsSendRing {
     }
     Run run;
     run.request_ = &requests_[waiting_];
+    run.list_ = &lists_[waiting_ * (1 + kMaxSendPieces)];
     run.header_ = headers_ + (written_ & mask_) * kIpoibHeaderSize;
     run.ring_ = this;
     run.qkey_ = raw(addresses_.qkey());
@@ -163,16 +167,21 @@ class VerbsSendRing {
   std::uint8_t* headers_;
   const Addresses& addresses_;
   CompletionFault& fault_;
+  std::uint32_t lkey_;
   std::uint32_t mask_;
   std::uint32_t max_inline_;
   std::uint32_t written_ = 0;
   std::uint32_t waiting_ = 0;  // Written, but not given to the provider yet.
   std::uint32_t completed_ = 0;
   std::array<Request, kMaxBatch> requests_{};
+  // Those of a run are packed, to take few cache lines.
+  std::array<ibv_sge, (1 + kMaxSendPieces) * kMaxBatch> lists_{};
 };
 
 class VerbsReceiveRing {
  public:
+  static constexpr bool kCopiesCompletions = true;
+
   class Completions {
    public:
     [[nodiscard, gnu::always_inline]] Completion one(std::size_t index) const noexcept {
