@@ -22,7 +22,7 @@ END
 case $(uname -m) in aarch64) arch=arm ;; *) arch=x86 ;; esac
 flags=$(echo "$installed" | grep -o -- '-march=[^ ]*')
 for folder in "$work" "$dpdk/config" "$dpdk/lib/eal/include" "$dpdk/lib/eal/linux/include" \
-    "$dpdk/lib/eal/$arch/include" "$dpdk/drivers/bus/vdev" "$dpdk"/lib/*; do
+    "$dpdk/lib/eal/$arch/include" "$dpdk/drivers/bus/vdev" "$dpdk"/lib/*/; do
     flags="$flags -isystem $folder"
 done
 find drivers -name '*.cpp' | sort | sed 's/.*/#include "&"/' |
