@@ -317,7 +317,11 @@ class FastPath {
   [[nodiscard]] Inbound deliver_nd(Delivery& delivery, const IpPacket& packet) const noexcept;
   [[nodiscard]] Mac sender_of(const IpPacket& packet, Lid slid) const noexcept;
   [[nodiscard]] Mac receiver_of(const IpAddress& destination, Lid slid) const noexcept;
-  [[nodiscard]] Mac own_mac() const noexcept { return Mac{big_endian(receiver_.get()) >> 16}; }
+  [[nodiscard]] Mac own_mac() const noexcept { return mac_in(receiver_.get()); }
+  // Of a word of senders_ or receiver_.
+  [[nodiscard]] static Mac mac_in(std::uint64_t word) noexcept {
+    return Mac{big_endian(word) >> 16};
+  }
   [[nodiscard]] bool is_bridging() const noexcept;
   [[nodiscard]] bool is_answered(const IpAddress& address) const noexcept;
 

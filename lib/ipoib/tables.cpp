@@ -17,8 +17,6 @@ std::uint64_t header_word(Mac mac, std::uint16_t following) noexcept {
   return big_endian(raw(mac) << 16 | following);
 }
 
-Mac mac_in(std::uint64_t header_word) noexcept { return Mac{big_endian(header_word) >> 16}; }
-
 }  // namespace
 
 FastPath::FastPath(Config config, const Partition& partition)

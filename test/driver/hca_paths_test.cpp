@@ -203,6 +203,15 @@ TEST(HcaPaths, AFrameInAPinnedBufferStaysMarkedAsExternal) {
   ASSERT_TRUE(eventually([&] { return rte_eth_rx_burst(to.id(), 0, &frame, 1) == 1; }));
   EXPECT_TRUE(RTE_MBUF_HAS_EXTBUF(frame));
   rte_pktmbuf_free(frame);
+
+  from.send(udp_frames({.from = "10.0.0.1", .to = "10.0.0.2"}, 40));
+  std::uint32_t sequence = 0;
+  for (const Frame& each : to.receive_udp(40)) {
+    // The frame above may have been ARP.
+    if (intact_sequence(each) == 0) continue;
+    EXPECT_EQ(intact_sequence(each), ++sequence);
+  }
+  EXPECT_GE(sequence, 38U);
 }
 
 TEST(HcaPaths, ADatagramLongerThanTheMbufIsCountedAndTheQueueLives) {

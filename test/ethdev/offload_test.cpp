@@ -166,6 +166,22 @@ TEST_P(Offloads, ChecksumsAreFinishedOnSendAndJudgedOnReceipt) {
 }
 
 // The first IPv6 packet also has to wait for its neighbour.
+TEST_P(Offloads, LargeBurstsThatFillTheCopyBufferBeforeTheRingAreAllTaken) {
+  PortOptions sending = with_offloads(0, kSendChecksums);
+  sending.tx_descriptors = 1024;
+  connect({}, sending);
+  const Packet packet{.payload = Frame(2016)};
+  const PausedAdapter paused;
+  for (unsigned burst = 0; burst < 12; ++burst) {
+    std::array<rte_mbuf*, 32> mbufs{};
+    for (rte_mbuf*& mbuf : mbufs) packet.ask_for_offloads(mbuf = pool.mbuf(packet.frame()));
+    const std::uint16_t taken = rte_eth_tx_burst(sender->id(), 0, mbufs.data(), mbufs.size());
+    rte_pktmbuf_free_bulk(mbufs.data() + taken, mbufs.size() - taken);
+    EXPECT_EQ(taken, mbufs.size()) << "burst " << burst;
+    ibpmd_sim_step();
+  }
+}
+
 TEST_P(Offloads, TcpIsSegmented) {
   connect({}, with_offloads(0, kSendTso));
   for (Packet packet : every_ip_shape(IPPROTO_TCP)) {

@@ -72,6 +72,27 @@ TEST_P(Queues, EachReasonToDropHasItsOwnCounter) {
   establish(*sender, *receiver, flow);
 }
 
+TEST_P(Queues, WithAnEmptyPoolABurstDropsOneBatchAndReturns) {
+  connect();
+  const PausedAdapter paused;
+  // More than once only if this thread is so late that the service polls in its place.
+  EXPECT_TRUE(eventually([&] {
+    sender->send(udp_frames(flow, 400));
+    std::vector<Mbuf> hoard;
+    while (rte_mbuf* mbuf = rte_pktmbuf_alloc(pool.get())) hoard.emplace_back(mbuf);
+    std::array<rte_mbuf*, 64> burst{};
+    rte_eth_rx_burst(receiver->id(), 0, burst.data(), 0);
+    ibpmd_sim_step();
+    const std::uint64_t before = receiver->stats().rx_nombuf;
+    rte_pktmbuf_free_bulk(burst.data(), rte_eth_rx_burst(receiver->id(), 0, burst.data(), 64));
+    const std::uint64_t dropped = receiver->stats().rx_nombuf - before;
+    hoard.clear();
+    while (!receiver->poll().empty()) {
+    }
+    return dropped == 64;
+  })) << receiver->describe();
+}
+
 TEST_P(Queues, StopAndStartOneByOne) {
   connect();
   ASSERT_EQ(rte_eth_dev_tx_queue_stop(sender->id(), 0), 0);

@@ -17,7 +17,7 @@ template <Simd Level>
 #ifdef IBPMD_X86_VECTORS
   if constexpr (Level != Simd::kPortable) {
 #pragma GCC unroll 4
-    for (unsigned first = 0; first < queues.size(); first += 16) {
+    for (unsigned first = 0; first < hca::kMaxBatch; first += 16) {
       const __m128i equal = _mm_cmpeq_epi8(load<__m128i>(&queues[first]), _mm_set1_epi8(queue));
       packets |= std::uint64_t{static_cast<std::uint32_t>(_mm_movemask_epi8(equal))} << first;
     }
@@ -78,7 +78,7 @@ template <Simd Level>
   std::array<rte_mbuf*, hca::kMaxBatch> mbufs;
   unsigned count = 0;
   for (; packets != 0; packets &= packets - 1) {
-    mbufs[count++] = notices_[std::countr_zero(packets)].mbuf;
+    mbufs[count++] = notices_[std::countr_zero(packets)].discarded();
   }
   counters_[reason].add(count);
   rte_pktmbuf_free_bulk(mbufs.data(), count);

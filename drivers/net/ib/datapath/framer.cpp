@@ -10,7 +10,7 @@ Framer::Framer(const ipoib::FastPath& translator, rte_mempool* pool, std::uint16
       counters_{&counters},
       datagram_offset_{buffer_offset_of(pool) + kDatagramOffset},
       first_room_{first_room_of(pool)},
-      longest_plain_{has_pinned_buffers(pool) ? 0 : first_room_},
+      finds_buffers_{!has_pinned_buffers(pool)},
       no_chains_{no_chains} {
   rte_mbuf model{};
   model.data_off = kFrameOffset;
@@ -27,7 +27,8 @@ Framer::Framer(const ipoib::FastPath& translator, rte_mempool* pool, std::uint16
   std::uint64_t bytes = 0;
   for (std::size_t index = 0; index < notices.size(); ++index) {
     if (index + kPrefetchDistance < notices.size()) {
-      prefetch<1>(&notices[index + kPrefetchDistance].mbuf, datagram_offset_);
+      rte_mbuf* const& ahead = notices[index + kPrefetchDistance].mbuf;
+      finds_buffers_ ? prefetch<1>(&ahead, datagram_offset_) : prefetch_headers(datagram_in(ahead));
     }
     if (!frame_one(notices[index])) continue;
     frames[count++] = notices[index].mbuf;
@@ -48,7 +49,7 @@ inline bool Framer::frame_one(const Notice& notice) const noexcept {
                            {completion.slid, completion.has_grh, notice.source()});
   if (frame.length == 0) {
     counters_->drop_inbound(frame.reason);
-    rte_pktmbuf_free(mbuf);
+    rte_pktmbuf_free(notice.discarded());
     return false;
   }
 

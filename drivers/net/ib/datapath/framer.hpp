@@ -35,6 +35,9 @@ class Framer {
   Framer(const ipoib::FastPath& translator, rte_mempool* pool, std::uint16_t port_id,
          bool no_chains, Counters& counters) noexcept;
 
+  // Whether each buffer lies just after its mbuf. If not, only frame_any() may be called.
+  [[nodiscard]] bool finds_buffers() const noexcept { return finds_buffers_; }
+
   // The first few of a burst. frame_plain() prefetches the others as it goes.
   [[gnu::always_inline]] void prefetch_first(rte_mbuf* const* mbufs,
                                              std::size_t count) const noexcept {
@@ -108,7 +111,7 @@ class Framer {
                                                  const Arrivals arrivals) const noexcept {
     const ipoib::FastPath& translator = *translator_;
     const std::size_t offset = datagram_offset_;
-    const U32x4 longest = in_each_lane(longest_plain_);
+    const U32x4 longest = in_each_lane(first_room_);
     const U64x2 rearm = rearm_;
     U32x4 bytes{};
     std::size_t index = 0;
@@ -153,7 +156,7 @@ class Framer {
       rte_mbuf* const mbuf = mbufs[index];
       std::uint8_t* const datagram = reinterpret_cast<std::uint8_t*>(mbuf) + offset;
       const hca::Completion completion = arrivals.one(index);
-      if (completion.length > longest_plain_ ||
+      if (completion.length > first_room_ ||
           !translator.inbound_at_once(datagram, completion.length - kGrhSize, completion.slid,
                                       completion.has_grh)) [[unlikely]] {
         break;
@@ -213,7 +216,7 @@ class Framer {
   Counters* counters_ = nullptr;
   std::size_t datagram_offset_ = 0;
   std::uint32_t first_room_ = 0;
-  std::uint32_t longest_plain_ = 0;  // The same, or 0 if an mbuf does not lead to its buffer.
+  bool finds_buffers_ = false;
   bool no_chains_ = false;
 };
 

@@ -48,13 +48,13 @@ class PlainWriter {
       for (std::uint32_t some = hca::kMaxBatch; some == hca::kMaxBatch && count - done >= 4;
            done += some) {
         some = with_simd<Level>([this, first = mbufs + done, left = count - done](auto level) {
-          return write_fours<level>(first, left);
+          return this->write_fours<level>(first, left);
         });
       }
     }
     if (done == count) return done;
     return done + with_simd<Level>([this, first = mbufs + done, left = count - done](auto level) {
-             return write_singly<How, level>(first, left);
+             return this->write_singly<How, level>(first, left);
            });
   }
 

@@ -50,7 +50,7 @@ class RingPoller final : public Poller {
       return receive_through_ring(queue, frames, room);
     }
     return with_simd(simd_, [this, &queue, frames, room](auto level) {
-      return receive_directly<level>(queue, frames, room);
+      return this->receive_directly<level>(queue, frames, room);
     });
   }
 
@@ -110,7 +110,7 @@ class RingPoller final : public Poller {
     unsigned count = 0;
     if (Batch batch = take_batch(std::min<unsigned>(room, kMaxBatch));
         batch.size == 1 && slots_.entries_before_wrap() != 1) {
-      count = frame_batch<Level, true>(batch, queue.framer, frames);
+      count = frame_batch<Level, true>(batch, queue.framer, frames).value_or(0);
     } else if (batch.size != 0) {
       count = frame_batches<Level>(batch, queue, frames, room);
     }
@@ -125,26 +125,31 @@ class RingPoller final : public Poller {
                                                 rte_mbuf** frames, unsigned room) noexcept {
     for (unsigned count = 0;;) {
       queue.framer.prefetch_first(slots_.at(0), batch.size);
-      count += frame_batch<Level, false>(batch, queue.framer, frames + count);
-      // Only the ring's end or the size of a batch can have left more behind. Nothing may overtake
-      // what a short pool has sent through the queue's ring.
-      if (count == room || (!slots_.has_just_wrapped() && batch.size != kMaxBatch) ||
-          queue.waiting() != 0) [[likely]] {
+      const auto framed = frame_batch<Level, false>(batch, queue.framer, frames + count);
+      if (!framed) [[unlikely]] {
         return count;
       }
+      count += *framed;
+      // Only the ring's end or the size of a batch can have left more behind.
+      if (count == room || (!slots_.has_just_wrapped() && batch.size != kMaxBatch)) [[likely]] {
+        return count;
+      }
+      // A flood of datagrams that are all dropped must not hold the caller.
+      if (*framed == 0) return count;
       batch = take_batch(std::min(room - count, kMaxBatch));
       if (batch.size == 0) return count;
     }
   }
 
-  // Returns how many frames it has put in `mbufs`. Knowing that the size is 1 saves most of the
-  // work of a batch.
+  // Returns how many frames it has put in `mbufs`; nothing if the pool is short, and what it could
+  // spare has gone to the queue's ring. Knowing that the size is 1 saves most of a batch's work.
   template <Simd Level, bool OfOne>
-  [[gnu::always_inline]] unsigned frame_batch(Batch batch, const Framer& framer,
-                                              rte_mbuf** mbufs) noexcept {
+  [[gnu::always_inline]] std::optional<unsigned> frame_batch(Batch batch, const Framer& framer,
+                                                             rte_mbuf** mbufs) noexcept {
     if constexpr (OfOne) batch.size = 1;
     if (!slots_.exchange<Level>(batch, mbufs, slots_.own_cache())) [[unlikely]] {
-      return divert_to_ring(batch), 0;
+      divert_to_ring(batch);
+      return std::nullopt;
     }
     // The sooner the better: the provider works while the prefetches are under way.
     if constexpr (Ring::kCopiesCompletions) finish(batch);

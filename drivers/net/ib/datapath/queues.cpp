@@ -8,7 +8,7 @@ namespace ibpmd::driver {
 unsigned ReceiveQueue::flush() noexcept {
   unsigned count = 0;
   for (Notice notice; rte_ring_sc_dequeue_elem(ring.get(), &notice, sizeof notice) == 0; ++count) {
-    rte_pktmbuf_free(notice.mbuf);
+    rte_pktmbuf_free(notice.discarded());
   }
   return count;
 }
@@ -17,10 +17,16 @@ unsigned ReceiveQueue::flush() noexcept {
                                                                 std::uint16_t room) noexcept {
   std::array<Notice, hca::kMaxBatch> notices;
   unsigned count = 0;
-  for (unsigned taken = notices.size(); taken == notices.size() && count != room;) {
+  // What is dropped uses up room too, so that a flood of it cannot hold the caller.
+  for (unsigned left = room, taken = notices.size(); taken == notices.size() && left != 0;
+       left -= taken) {
     taken = rte_ring_sc_dequeue_burst_elem(ring.get(), notices.data(), sizeof(Notice),
-                                           std::min(room - count, hca::kMaxBatch), nullptr);
+                                           std::min(left, hca::kMaxBatch), nullptr);
     if (taken == 0) break;
+    if (!framer.finds_buffers()) [[unlikely]] {
+      count += framer.frame_any({notices.data(), taken}, frames + count);
+      continue;
+    }
     rte_mbuf** const mbufs = frames + count;
     const std::size_t plain =
         with_simd(simd, [this, mbufs, taken, list = notices.data()](auto level) {

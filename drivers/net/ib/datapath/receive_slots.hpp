@@ -106,6 +106,9 @@ class ReceiveSlots {
     std::array<rte_mbuf*, hca::kMaxReceivePieces> taken;
     if (!allocate(taken.data(), count, cache)) return nullptr;
     std::swap_ranges(at(index), at(index) + count, taken.begin());
+    taken[0]->data_off = kFrameOffset;
+    taken[0]->data_len = length - rest - kCompletionExcess;
+    taken[0]->pkt_len = length - kCompletionExcess;
     for (unsigned piece = 1; piece < count; ++piece) {
       rte_mbuf* const segment = taken[piece - 1]->next = taken[piece];
       rte_pktmbuf_reset(segment);

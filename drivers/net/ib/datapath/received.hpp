@@ -39,7 +39,7 @@ inline constexpr unsigned kPrefetchDistance = 8;
 // A datagram's headers lie on two cache lines.
 [[gnu::always_inline]] inline void prefetch_headers(const std::uint8_t* datagram) noexcept {
   __builtin_prefetch(datagram);
-  __builtin_prefetch(datagram + RTE_CACHE_LINE_SIZE);
+  __builtin_prefetch(datagram + RTE_CACHE_LINE_MIN_SIZE);
 }
 
 // What the poller puts in a queue's ring for each datagram. With it the poller need not touch the
@@ -70,6 +70,12 @@ struct alignas(16) Notice {
   }
   [[nodiscard, gnu::always_inline]] Rss::Hash rss() const noexcept {
     return {hash, facts / kHashed & 1};
+  }
+
+  // The mbuf, for freeing. DPDK's debug builds check its lengths, which only a chain has yet.
+  [[nodiscard]] rte_mbuf* discarded() const noexcept {
+    if (mbuf->nb_segs == 1) mbuf->pkt_len = mbuf->data_len = 0;
+    return mbuf;
   }
 
   rte_mbuf* mbuf;

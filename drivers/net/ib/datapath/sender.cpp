@@ -42,7 +42,8 @@ class RingSender final : public Sender {
 
   std::uint16_t send(rte_mbuf** frames, std::uint16_t count) noexcept override {
     return with_simd(simd_, [this, frames, count](auto level) -> std::uint16_t {
-      if (!postpones_release(count)) release_completed();
+      const bool postponed = postpones_release(count);
+      if (!postponed) release_completed();
       if (const std::uint32_t now = regions_.generation(); now != generation_) [[unlikely]] {
         generation_ = now;
         plain_.set_window({});
@@ -50,6 +51,7 @@ class RingSender final : public Sender {
       const std::uint16_t taken =
           count == 1 ? send_one<level>(frames) : send_run<Lookup::kAtOnce, level>(frames, count);
       if (taken != count) [[unlikely]] {
+        if (postponed) release_completed();  // The rest may need the copy buffer, or many entries.
         return send_rest(frames, taken, count);
       }
       commit(false);

@@ -112,7 +112,7 @@ class Rss {
 class Rss::FourAtOnce {
  public:
   using Datagrams = Four<const std::uint8_t*>;
-  // Up to the ports. The caller checks this, and that four more bytes can be read.
+  // Up to the ports. The caller checks this. Four more bytes are read, which any mbuf has.
   static constexpr std::uint32_t kShortest = kIpoibHeader + sizeof(rte_ipv4_hdr) + 4;
 
   explicit FourAtOnce(const Rss& rss) noexcept : toeplitz_{rss.toeplitz_} {
