@@ -38,11 +38,12 @@ def cell(report: Report, name: str, counter: str = "ns_per_packet", digits: int 
 
 def costs_table(report: Report) -> str:
     heading = ["ns for each packet", *(f"{size} B" for size in SIZES)]
-    heading += ["burst of one", "cold", "doorbells", "bytes fetched"]
+    heading += ["all rounds", "burst of one", "cold", "doorbells", "bytes fetched"]
     rows = [
         [
             f"`{subject}`",
             *(cell(report, f"fwd/{subject}/{size}") for size in SIZES),
+            cell(report, f"fwd/{subject}/64", "mean_ns"),
             *(cell(report, f"{group}/{subject}/64") for group in ("burst_of_one", "cold")),
             cell(report, f"fwd/{subject}/64", "doorbells", 3),
             cell(report, f"fwd/{subject}/64", "fetched_bytes", 0),
@@ -87,14 +88,18 @@ def figures(report: Report) -> str:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     context = report["context"]
     poller, queues = (cost(report, f"stage/{stage}/64") for stage in ("poller", "queues"))
+    no_fast_free, sse42, portable = (
+        cost(report, f"{group}/net_ib_direct/64") for group in ("no_fast_free", "sse42", "portable")
+    )
     return f"""
 Medians of one `./run bench`, on {context["num_cpus"]} CPUs ({cpu[1] if cpu else "unknown model"}).
-The last four columns are for 64 bytes.
+The last five columns are for 64 bytes.
 
 ![Cost of each subject](benchmarks.svg)
 
 {costs_table(report)}
 
+At 64 bytes `net_ib_direct` costs {no_fast_free:.1f} ns without `MBUF_FAST_FREE`, {sse42:.1f} with SSE4.2, and {portable:.1f} in its portable form.
 With a poller lcore and RSS, the poller costs {poller:.1f} ns for each packet and the queues {queues:.1f} ns.
 
 {targets_table(report)}

@@ -55,8 +55,7 @@ void add_forwarding(const char* group, const Entrant& entrant, unsigned suffix,
     const SubjectPtr subject = entrant.make(workload);
     RoundTimer timer{*subject, workload, cache};
     for ([[maybe_unused]] auto iteration : state) timer.run_round();
-    timer.wait_for_quiet(kPatience);
-    const Cost cost = timer.result();
+    const Cost cost = timer.finish(kPatience);
     state.counters["ns_per_packet"] = cost.ns_per_packet;
     state.counters["mean_ns"] = cost.mean_ns_per_packet;
     state.counters["discarded"] = cost.discarded_share;

@@ -158,8 +158,8 @@ Maker fastest_variant(const Workload& workload) {
       const SubjectPtr subject = make(workload);
       RoundTimer timer{*subject, workload};
       for (unsigned done = 0; done < kPacketsInHeat; done += workload.round) timer.run_round();
-      timer.wait_for_quiet(kPatienceInHeat);
-      if (const double cost = timer.result().ns_per_packet; fastest == nullptr || cost < best) {
+      if (const double cost = timer.finish(kPatienceInHeat).ns_per_packet;
+          fastest == nullptr || cost < best) {
         fastest = make;
         best = cost;
       }

@@ -4,10 +4,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <functional>
 #include <span>
 #include <stdexcept>
 #include <string>
-#include <utility>
 
 #include "bench/core_probe.hpp"
 #include "ibpmd/sim/control.h"
@@ -66,13 +66,15 @@ void RoundTimer::run_round() {
   }
 }
 
+bool RoundTimer::is_quiet(const Round& round) { return round.probe <= longest_quiet_probe(); }
+
 void RoundTimer::wait_for_quiet(unsigned times) {
-  fewest_quiet_ = std::min(timed_.size(), kEnoughRounds);
+  asked_for_ = timed_.size();
   if (RUNNING_ON_VALGRIND != 0) return;
-  const auto is_quiet = [](const Round& round) { return round.probe <= longest_quiet_probe(); };
-  const std::size_t most = times * timed_.size();
+  const std::size_t most = times * asked_for_;
   for (std::size_t quiet = std::ranges::count_if(timed_, is_quiet);
-       quiet < fewest_quiet_ && timed_.size() < most; quiet += is_quiet(timed_.back()) ? 1 : 0) {
+       quiet < std::min(asked_for_, kEnoughRounds) && timed_.size() < most;
+       quiet += is_quiet(timed_.back()) ? 1 : 0) {
     run_round();
   }
 }
@@ -80,13 +82,13 @@ void RoundTimer::wait_for_quiet(unsigned times) {
 bool RoundTimer::try_round() {
   subject_.load();
   if (cache_ == Cache::cold) evict_caches();
+  const std::uint64_t probe = probe_core();
   const std::uint64_t start = cycles_now();
   CALLGRIND_TOGGLE_COLLECT;
   subject_.forward(workload_.round);
   CALLGRIND_TOGGLE_COLLECT;
   const std::uint64_t end = cycles_now();
-  const std::uint64_t probe = probe_core();
-  const Round round{end - start, std::max(probe, std::exchange(last_probe_, probe))};
+  const Round round{end - start, std::max(probe, probe_core())};
   ++rounds_;
   const bool undisturbed = subject_.check();
   if (undisturbed) timed_.push_back(round);
@@ -94,22 +96,26 @@ bool RoundTimer::try_round() {
   return undisturbed;
 }
 
-Cost RoundTimer::result() const {
-  std::vector<Round> kept = timed_;
-  std::ranges::sort(kept, {}, &Round::cycles);
-  const std::uint64_t most = kPreempted * kept.at(kept.size() / 2).cycles;
-  kept.erase(std::ranges::upper_bound(kept, most, {}, &Round::cycles), kept.end());
-
-  std::ranges::sort(kept, {}, &Round::probe);
-  const std::size_t quiet =
-      std::ranges::upper_bound(kept, longest_quiet_probe(), {}, &Round::probe) - kept.begin();
-  const auto mean_of_first = [&](std::size_t count) {
+Cost RoundTimer::finish(unsigned patience) {
+  wait_for_quiet(patience);
+  std::vector<Round> rounds = timed_;
+  std::ranges::sort(rounds, {}, &Round::cycles);
+  const std::uint64_t most = kPreempted * rounds.at(rounds.size() / 2).cycles;
+  const auto is_kept = [most](const Round& round) { return round.cycles <= most; };
+  const auto mean_of = [&](std::span<const Round> some) {
     double cycles = 0;
-    for (const Round& round : std::span{kept}.first(count)) cycles += round.cycles;
-    return cycles * 1e9 / rte_get_tsc_hz() / (count * workload_.round);
+    for (const Round& round : some) cycles += is_kept(round) ? round.cycles : 0;
+    return cycles * 1e9 / rte_get_tsc_hz() /
+           (std::ranges::count_if(some, is_kept) * workload_.round);
   };
-  return {mean_of_first(std::min(std::max(quiet, fewest_quiet_), kept.size())),
-          mean_of_first(kept.size()), 1 - static_cast<double>(kept.size()) / rounds_};
+
+  std::erase_if(rounds, std::not_fn(is_kept));
+  std::ranges::sort(rounds, {}, &Round::probe);
+  const std::size_t quiet = std::ranges::count_if(rounds, is_quiet);
+  const std::size_t fewest = std::min({asked_for_, kEnoughRounds, rounds.size()});
+  return {mean_of(std::span{rounds}.first(std::max(quiet, fewest))),
+          mean_of(std::span{timed_}.first(asked_for_)),
+          1 - static_cast<double>(rounds.size()) / rounds_};
 }
 
 AdapterWork RoundTimer::count_adapter_work() {

@@ -12,7 +12,7 @@ enum class Cache { warm, cold };
 
 struct Cost {
   double ns_per_packet;       // Of the rounds that had the core to themselves.
-  double mean_ns_per_packet;  // Of the others too.
+  double mean_ns_per_packet;  // Of those that were asked for, quiet or not.
   double discarded_share;     // Of the rounds: those that the scheduler or other traffic disturbed.
 };
 
@@ -28,9 +28,9 @@ class RoundTimer {
   RoundTimer(Subject& subject, const Workload& workload, Cache cache = Cache::warm);
 
   void run_round();
-  // Runs more rounds until some have had the core to themselves, but at most `times` as many.
-  void wait_for_quiet(unsigned times);
-  [[nodiscard]] Cost result() const;
+  // First runs more rounds until some have had the core to themselves, but at most `patience` times
+  // as many.
+  [[nodiscard]] Cost finish(unsigned patience);
 
   // Runs one more round, untimed, with the device stepped after every burst.
   AdapterWork count_adapter_work();
@@ -41,15 +41,16 @@ class RoundTimer {
     std::uint64_t probe;  // The longer of those before and after it.
   };
 
+  static bool is_quiet(const Round& round);
   bool try_round();
   void evict_caches();
+  void wait_for_quiet(unsigned times);
 
   Subject& subject_;
   Workload workload_;
   Cache cache_;
   std::vector<Round> timed_;
-  std::uint64_t last_probe_ = 0;
-  std::size_t fewest_quiet_ = 1;  // So many of the quietest count in any case.
+  std::size_t asked_for_ = 0;  // How many of those came before finish().
   std::size_t rounds_ = 0;
 };
 
