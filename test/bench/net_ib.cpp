@@ -4,13 +4,17 @@
 #include <rte_malloc.h>
 #include <rte_pmd_ib.h>
 #include <rte_service.h>
-#include <rte_vect.h>
 
 #include <algorithm>
 #include <stdexcept>
 
 #include "bench/ethdev_loop.hpp"
 #include "bench/fabric_peer.hpp"
+
+// In DPDK 22.11 this header has C linkage only if another has included it.
+extern "C" {
+#include <rte_vect.h>
+}
 
 namespace ibpmd::bench {
 namespace {

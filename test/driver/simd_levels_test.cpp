@@ -3,13 +3,17 @@
 #include <fmt/core.h>
 #include <gtest/gtest.h>
 #include <rte_cpuflags.h>
-#include <rte_vect.h>
 
 #include <algorithm>
 #include <random>
 
 #include "ibpmd/sim/control.h"
 #include "support/port.hpp"
+
+// In DPDK 22.11 this header has C linkage only if another has included it.
+extern "C" {
+#include <rte_vect.h>
+}
 
 namespace ibpmd::test {
 namespace {

@@ -1,10 +1,14 @@
 #include "simd.hpp"
 
 #include <rte_cpuflags.h>
-#include <rte_vect.h>
 
 #include <algorithm>
 #include <array>
+
+// In DPDK 22.11 this header has C linkage only if another has included it.
+extern "C" {
+#include <rte_vect.h>
+}
 
 namespace ibpmd::driver {
 
