@@ -107,12 +107,14 @@ class RingPoller final : public Poller {
       return receive_through_ring(queue, frames, room);
     }
     polls_[raw(Role::kApplication)].add();
+    rte_mempool_cache* const cache =
+        slots_.own_cache();  // Now, so that its misses overlap polling.
     unsigned count = 0;
     if (Batch batch = take_batch(std::min<unsigned>(room, kMaxBatch));
         batch.size == 1 && slots_.entries_before_wrap() != 1) {
-      count = frame_batch<Level, true>(batch, queue.framer, frames).value_or(0);
+      count = frame_batch<Level, true>(batch, cache, queue.framer, frames).value_or(0);
     } else if (batch.size != 0) {
-      count = frame_batches<Level>(batch, queue, frames, room);
+      count = frame_batches<Level>(batch, cache, queue, frames, room);
     }
     lock_.unlock();
     queue.annotate(frames, count);
@@ -121,11 +123,12 @@ class RingPoller final : public Poller {
 
   // Starts with `batch`, and goes on while there is room and more may have arrived.
   template <Simd Level>
-  [[gnu::always_inline]] unsigned frame_batches(Batch batch, const ReceiveQueue& queue,
-                                                rte_mbuf** frames, unsigned room) noexcept {
+  [[gnu::always_inline]] unsigned frame_batches(Batch batch, rte_mempool_cache* cache,
+                                                const ReceiveQueue& queue, rte_mbuf** frames,
+                                                unsigned room) noexcept {
     for (unsigned count = 0;;) {
       queue.framer.prefetch_first(slots_.at(0), batch.size);
-      const auto framed = frame_batch<Level, false>(batch, queue.framer, frames + count);
+      const auto framed = frame_batch<Level, false>(batch, cache, queue.framer, frames + count);
       if (!framed) [[unlikely]] {
         return count;
       }
@@ -144,10 +147,11 @@ class RingPoller final : public Poller {
   // Returns how many frames it has put in `mbufs`; nothing if the pool is short, and what it could
   // spare has gone to the queue's ring. Knowing that the size is 1 saves most of a batch's work.
   template <Simd Level, bool OfOne>
-  [[gnu::always_inline]] std::optional<unsigned> frame_batch(Batch batch, const Framer& framer,
+  [[gnu::always_inline]] std::optional<unsigned> frame_batch(Batch batch, rte_mempool_cache* cache,
+                                                             const Framer& framer,
                                                              rte_mbuf** mbufs) noexcept {
     if constexpr (OfOne) batch.size = 1;
-    if (!slots_.exchange<Level>(batch, mbufs, slots_.own_cache())) [[unlikely]] {
+    if (!slots_.exchange<Level>(batch, mbufs, cache)) [[unlikely]] {
       divert_to_ring(batch);
       return std::nullopt;
     }

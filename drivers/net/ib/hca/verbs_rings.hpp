@@ -190,13 +190,13 @@ class VerbsReceiveRing {
               (completion.wc_flags & IBV_WC_GRH) != 0};
     }
 
+    // For little-endian processors.
     [[nodiscard, gnu::always_inline]] FourCompletions four(std::size_t first) const noexcept {
-      const ibv_wc* const at = first_ + first;
-      const auto lanes = [at](auto ibv_wc::*field) {
-        return U32x4{at[0].*field, at[1].*field, at[2].*field, at[3].*field};
-      };
-      return {lanes(&ibv_wc::byte_len), lanes(&ibv_wc::slid),
-              lanes(&ibv_wc::wc_flags) & kEach<IBV_WC_GRH>};
+      const auto four = four_of([&](int lane) { return first_ + first + lane; });
+      static_assert(offsetof(ibv_wc, slid) == offsetof(ibv_wc, wc_flags) + 6);
+      const auto [flags, pkeys_and_slids] = word_pairs_at(four, offsetof(ibv_wc, wc_flags));
+      return {words_at(four, offsetof(ibv_wc, byte_len)), pkeys_and_slids >> 16,
+              flags & kEach<IBV_WC_GRH>};
     }
 
    private:
