@@ -59,12 +59,17 @@ def targets_table(report: Report) -> str:
 
 
 def projection_table(report: Report) -> str:
+    poller, queues = (cost(report, f"stage/{stage}/64") for stage in ("poller", "queues"))
     rows = []
     for size in SIZES:
         bits = 8 * (size + WIRE_OVERHEAD)
-        ns = cost(report, f"fwd/net_ib_direct/{size}")
-        cores = [f"{rate / bits * ns:.1f}" for rate in RATES_GBPS]
-        rows.append([f"{size} B", *cores, f"{bits / cost(report, 'stage/poller/64'):.0f} Gb/s"])
+        alone = cost(report, f"fwd/net_ib_direct/{size}")
+        staged = poller + queues + alone - cost(report, "fwd/net_ib_direct/64")
+        cells = []
+        for packets_per_ns in (rate / bits for rate in RATES_GBPS):
+            cores = packets_per_ns * (alone if packets_per_ns * alone <= 1 else staged)
+            cells.append(f"({cores:.1f})" if packets_per_ns * poller > 1 else f"{cores:.1f}")
+        rows.append([f"{size} B", *cells, f"{bits / poller:.0f} Gb/s"])
     return table(["Frame", *(f"Cores for {rate} Gb/s" for rate in RATES_GBPS), "One poller"], rows)
 
 
@@ -107,8 +112,9 @@ With a poller lcore and RSS, the poller costs {poller:.1f} ns for each packet an
 ### A projection to line rate
 
 This is arithmetic on the figures above, not a measurement: cores that forward a full link, if the
-cost held on hardware and divided evenly among them. A port has one receive QP, which one poller
-drains, so the last column is the most that a port could receive however many cores it has.
+cost held on hardware. Beyond one core it is the cost with a poller and queues, divided evenly. A port
+has one receive QP, which one poller drains, so the last column is the most that a port could receive
+however many cores it has. A figure in brackets is beyond that, and would take several ports.
 
 {projection_table(report)}
 """
