@@ -69,6 +69,19 @@ Finding judge(const app::Json& result, const std::string& what) {
           "attach this report to a bug; if only the direct path fails, use path=verbs"};
 }
 
+// Packets that waited for a route can be overtaken, which is no fault of the adapter. So a run in
+// which that may have happened is repeated, now with the route in place.
+app::Json run_once_resolved(const Side& one, const Side& other,
+                            const std::function<app::Json()>& run) {
+  const auto waited = [&] {
+    return one.port.xstats().at("tx_handed_over") + other.port.xstats().at("tx_handed_over");
+  };
+  const auto before = waited();
+  app::Json result = run();
+  if (result["reordered"].number() > 0 && waited() != before) return run();
+  return result;
+}
+
 // Every length is a different work request: inline or not, and wrapping the ring anywhere.
 Finding check_every_size(const Side& from, const Side& to) {
   SizeMix mix{"every", {}};
@@ -76,20 +89,25 @@ Finding check_every_size(const Side& from, const Side& to) {
     mix.frames.push_back(size);
   }
   const Responder responder{to.port, true};
-  return judge(
-      from.sender.run({.mix = mix, .packets_per_second = 4000, .count = mix.frames.size()}),
-      fmt::format("of every size up to {} came back intact", mix.frames.back()));
+  const Load load{.mix = mix, .packets_per_second = 4000, .count = mix.frames.size()};
+  return judge(run_once_resolved(from, to, [&] { return from.sender.run(load); }),
+               fmt::format("of every size up to {} came back intact", mix.frames.back()));
 }
 
 Finding check_group(const Side& from, const Side& to) {
-  Responder other{to.port, false};
-  std::ignore =
-      from.group_sender.run({.mix = {"64", {64}}, .packets_per_second = 1000, .count = 100});
-  app::wait_until([&] { return other.volume().packets >= 100; }, Clock::now() + 2s);
-  other.stop();
-  const auto results = other.take_results();
-  if (results.empty()) return {kFail, "nothing reached the other queue pair on this port"};
-  return judge(results.front(), "reached the other queue pair on this port");
+  bool reached = false;
+  const app::Json result = run_once_resolved(from, to, [&] {
+    Responder other{to.port, false};
+    app::Json sent =
+        from.group_sender.run({.mix = {"64", {64}}, .packets_per_second = 1000, .count = 100});
+    app::wait_until([&] { return other.volume().packets >= 100; }, Clock::now() + 2s);
+    other.stop();
+    const auto results = other.take_results();
+    reached = !results.empty();
+    return reached ? results.front() : sent;
+  });
+  if (!reached) return {kFail, "nothing reached the other queue pair on this port"};
+  return judge(result, "reached the other queue pair on this port");
 }
 
 Finding measure_speed(const Settings& settings, const Side& from, const Side& to, Report& report) {
@@ -115,7 +133,8 @@ Finding after_reset(const Side& side, const Side& peer, const rte_pmd_ib_info& b
   const rte_pmd_ib_info after = side.port.ib().value();
   const Responder responder{peer.port, true};
   const auto word = [](bool same) { return same ? "the same" : "a new"; };
-  return judge(side.sender.run({.mix = {"64", {64}}, .packets_per_second = 1000, .count = 100}),
+  const Load load{.mix = {"64", {64}}, .packets_per_second = 1000, .count = 100};
+  return judge(run_once_resolved(side, peer, [&] { return side.sender.run(load); }),
                fmt::format("came back afterwards; {}, with {} LID and {} QPN", story,
                            word(after.lid == before.lid), word(after.qpn == before.qpn)));
 }
