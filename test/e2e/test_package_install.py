@@ -158,9 +158,10 @@ def test_the_pipeline_example_spreads_flows_over_its_workers(user):
 
 
 def test_the_gateway_example_carries_a_ping_to_an_ethernet_host(lab, user):
-    gateway = user.start_example("gateway", "net_ib0", memif(lab, "server"))
-    user.start("h2", "ibpmd-shell", *eal(memif(lab, "client")), "--", "-c",
+    # The gateway is the client, because a memif server can crash in DPDK 22.11's rte_eal_cleanup.
+    user.start("h2", "ibpmd-shell", *eal(memif(lab, "server")), "--", "-c",
                "set fwd icmpecho; start; wait", ready="forwarding started")
+    gateway = user.start_example("gateway", "net_ib0", memif(lab, "client"))
     assert "64 bytes from 10.0.0.9" in user.ping("10.0.0.9")
     assert gateway.interrupt() == 0
 
