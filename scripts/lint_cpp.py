@@ -21,6 +21,7 @@ CLANG_TIDY = [
     f"--config-file={ROOT / '.clang-tidy'}",
     "--extra-arg=-Wno-error",  # Warnings are the compiler's job, and the flags are GCC's.
 ]
+GCC_ONLY = re.compile(r" -mno-avx256-split-unaligned-\w+")  # Clang refuses these.
 
 
 def tidy(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
@@ -58,13 +59,16 @@ def flags_for_unbuilt(source: Path) -> list[str]:
 
 def jobs_for(build: Path, sources: set[Path]) -> list[list[str]]:
     """Arguments for runs that cover `sources`, the largest first so that workers end together."""
-    entries = json.loads((build / "compile_commands.json").read_text())
+    entries = json.loads(GCC_ONLY.sub("", (build / "compile_commands.json").read_text()))
+    database = build / "tidy"
+    database.mkdir(exist_ok=True)
+    (database / "compile_commands.json").write_text(json.dumps(entries))
     built = {Path(entry["directory"], entry["file"]).resolve() for entry in entries}
     contents = {unit: sources_in(unit) for unit in built if unit.exists()}
     jobs, left = [], set(sources)
     for unit in sorted(contents, key=lambda unit: (-len(contents[unit]), unit)):
         if contents[unit] & left:
-            jobs.append([str(unit), "-p", str(build)])
+            jobs.append([str(unit), "-p", str(database)])
             left -= contents[unit]
     return jobs + [[str(source), "--", *flags_for_unbuilt(source)] for source in sorted(left)]
 

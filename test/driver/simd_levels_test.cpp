@@ -139,7 +139,7 @@ class SeededBursts {
     const bool arrived = eventually([&] {
       unsent = unsent.subspan(rte_eth_tx_burst(from_.id(), 0, unsent.data(), unsent.size()));
       ibpmd_sim_step();
-      for (std::uint16_t queue = 0; queue < results_.queues.size(); ++queue) here -= take(queue);
+      for (std::size_t queue = 0; queue < results_.queues.size(); ++queue) here -= take(queue);
       elsewhere -= std::ranges::count_if(
           other_.poll(), [](const Frame& frame) { return is_udp(frame) && frame[0] % 2 == 0; });
       from_.poll();
