@@ -57,11 +57,17 @@ struct Side {
   Sender group_sender;
 };
 
-Finding judge(const app::Json& result, const std::string& what) {
+// In whatever order.
+bool all_arrived_intact(const app::Json& result) {
   const auto count = [&](const char* name) { return result[name].number(); };
-  const bool clean = count("sent") > 0 && count("received") == count("sent") &&
-                     count("reordered") + count("duplicated") + count("corrupt") == 0;
-  if (clean) return {kOk, fmt::format("{} packets {}", result["sent"].text(), what)};
+  return count("sent") > 0 && count("received") == count("sent") &&
+         count("duplicated") + count("corrupt") == 0;
+}
+
+Finding judge(const app::Json& result, const std::string& what) {
+  if (all_arrived_intact(result) && result["reordered"].number() == 0) {
+    return {kOk, fmt::format("{} packets {}", result["sent"].text(), what)};
+  }
   return {kFail,
           fmt::format("of {} packets, {} arrived: {} corrupt, {} reordered, {} duplicated",
                       result["sent"].text(), result["received"].text(), result["corrupt"].text(),
@@ -69,8 +75,8 @@ Finding judge(const app::Json& result, const std::string& what) {
           "attach this report to a bug; if only the direct path fails, use path=verbs"};
 }
 
-// Packets that waited for a route can be overtaken, which is no fault of the adapter. So a run in
-// which that may have happened is repeated, now with the route in place.
+// Packets that waited for a route can be overtaken, which is no fault of the adapter. So a run that
+// has no other fault is repeated, now with the route in place.
 app::Json run_once_resolved(const Side& one, const Side& other,
                             const std::function<app::Json()>& run) {
   const auto waited = [&] {
@@ -78,7 +84,8 @@ app::Json run_once_resolved(const Side& one, const Side& other,
   };
   const auto before = waited();
   app::Json result = run();
-  if (result["reordered"].number() > 0 && waited() != before) return run();
+  const bool only_reordered = all_arrived_intact(result) && result["reordered"].number() > 0;
+  if (only_reordered && waited() != before) return run();
   return result;
 }
 
