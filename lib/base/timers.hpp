@@ -36,6 +36,7 @@ class Timers {
     return in_order_.empty() ? kNever : in_order_.begin()->first;
   }
 
+  [[nodiscard]] bool contains(const Key& key) const { return deadline_of_.contains(key); }
   [[nodiscard]] std::size_t size() const noexcept { return in_order_.size(); }
 
  private:

@@ -13,10 +13,6 @@ constexpr unsigned kUnicastProbes = 2;
 constexpr unsigned kSweepsUntilRefresh = 6;
 constexpr unsigned kSweepsUntilForgotten = 60;
 
-void count_sweep(std::uint8_t& sweeps) {
-  if (sweeps < UINT8_MAX) ++sweeps;
-}
-
 }  // namespace
 
 void Neighbours::start_probing(Neighbour& neighbour) {
@@ -48,15 +44,15 @@ void Neighbours::probe(Neighbour& neighbour) {
 
 void Neighbours::sweep(Neighbour& neighbour) {
   if (!neighbour.peer) return;
-  count_sweep(neighbour.sweeps_unheard);
-  count_sweep(neighbour.sweeps_unused);
+  if (neighbour.sweeps_unheard < UINT8_MAX) ++neighbour.sweeps_unheard;
+  if (neighbour.sweeps_unused < kSweepsUntilForgotten) ++neighbour.sweeps_unused;
   if (context_.fast->take_used(neighbour.mac)) neighbour.used = neighbour.wanted = true;
   if (neighbour.used) {
     neighbour.used = false;
     neighbour.sweeps_unused = 0;
     if (neighbour.sweeps_unheard >= kSweepsUntilRefresh) start_probing(neighbour);
-  } else if (std::min(neighbour.sweeps_unheard, neighbour.sweeps_unused) >= kSweepsUntilForgotten &&
-             !context_.sa_away) {
+  } else if (neighbour.sweeps_unheard >= kSweepsUntilForgotten &&
+             neighbour.sweeps_unused >= kSweepsUntilForgotten && !context_.sa_away) {
     remove(neighbour, Drop::unresolved);
   }
 }
@@ -97,7 +93,13 @@ Instant Neighbours::poll() {
     if (!mac) break;
     probe(table_.at(*mac));
   }
-  Instant next = blocked_.empty() ? probes_due_.next_deadline() : context_.now;
+  for (; left > 0 && !context_.congested; --left) {
+    const auto mac = acknowledgements_due_.take_expired(context_.now);
+    if (!mac) break;
+    stop_waiting_for(table_.at(*mac));
+  }
+  Instant next = std::min(probes_due_.next_deadline(), acknowledgements_due_.next_deadline());
+  if (!blocked_.empty()) next = context_.now;
   if (context_.congested) next = std::max(next, context_.now + Context::kCongestionPause);
   return std::min(next, paths_.poll());
 }

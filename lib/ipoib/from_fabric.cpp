@@ -44,7 +44,7 @@ void Translator::on_arp(ByteView payload, Lid slid) {
         !arp->is_request() && arp->sender == arp->target && arp->target_hardware == own;
     if (!claims_.yield(arp->sender, peer, !objection)) return;
     neighbours_.learn(arp->sender, peer, slid);
-    if (arp->target_hardware == own) neighbours_.note_introduced(arp->sender);
+    if (arp->target_hardware == own) neighbours_.note_acknowledged(arp->sender);
   }
   if (!arp->is_request() || !is_answered(arp->target)) return;
 
@@ -80,7 +80,7 @@ void Translator::on_nd(const NdMessage& message, Lid slid) {
   } else if (heard_before && (message.flags & kNdSolicited) != 0) {
     neighbours_.confirm(*known, slid);
   }
-  if ((message.flags & kNdSolicited) != 0) neighbours_.note_introduced(subject);
+  if ((message.flags & kNdSolicited) != 0) neighbours_.note_acknowledged(subject);
   if (message.type != NdType::solicitation || !is_answered(message.target)) return;
 
   // One who has no address yet hears of the duplicate along with everyone else.

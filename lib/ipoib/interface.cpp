@@ -155,7 +155,9 @@ const Config& Interface::config() const noexcept { return parts_->context.config
 void Interface::attach(const Attachment& attachment, Instant now) {
   detach(now);
   Context& context = parts_->context;
+  const LinkAddress old_address = context.own_address();
   context.attachment = attachment;
+  if (context.own_address() != old_address) parts_->neighbours.on_new_own_address();
   context.attached = true;
   context.fast->set_attachment(attachment);
   parts_->groups.rejoin_all();

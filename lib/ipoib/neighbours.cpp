@@ -96,6 +96,7 @@ void Neighbours::remove(Neighbour& neighbour, Drop reason) {
   if (auto backlog = backlogs_.extract(mac)) backlog.mapped().drop(context_, reason);
   blocked_.erase(mac);
   unpublished_.erase(mac);
+  acknowledgements_due_.cancel(mac);
   stop_probing(neighbour);
   if (!neighbour.peer) --resolving_;
   move_to_lid(neighbour, Lid{});
@@ -151,6 +152,7 @@ void Neighbours::update(Neighbour& neighbour, const LinkAddress& link_address, L
   if (!neighbour.peer || neighbour.link_address() != link_address) {
     if (neighbour.peer) {
       neighbour.introduced = false;
+      acknowledgements_due_.cancel(neighbour.mac);
     } else {
       --resolving_;
     }
@@ -260,9 +262,31 @@ void Neighbours::note_introduced(const IpAddress& address) {
   if (Neighbour* const neighbour = find(address)) neighbour->introduced = true;
 }
 
+void Neighbours::note_acknowledged(const IpAddress& address) {
+  Neighbour* const neighbour = find(address);
+  if (!neighbour) return;
+  neighbour->introduced = true;
+  if (neighbour->outdated) stop_waiting_for(*neighbour);
+}
+
+void Neighbours::on_new_own_address() {
+  for (auto& entry : table_) entry.second.outdated = !entry.second.address.is_unspecified();
+}
+
+void Neighbours::stop_waiting_for(Neighbour& neighbour) {
+  neighbour.outdated = false;
+  acknowledgements_due_.cancel(neighbour.mac);
+  advance(neighbour);
+}
+
 // One that we only overheard does not know us, and could not reply to our LID.
 void Neighbours::introduce(Neighbour& neighbour) {
-  if (neighbour.introduced || !neighbour.wanted || neighbour.address.is_unspecified()) return;
+  if (!neighbour.wanted || neighbour.address.is_unspecified()) return;
+  if (neighbour.outdated && !acknowledgements_due_.contains(neighbour.mac)) {
+    acknowledgements_due_.set(neighbour.mac, context_.now + kLongestAcknowledgement);
+  } else if (neighbour.introduced) {
+    return;
+  }
   neighbour.introduced = true;
   solicit_(neighbour.address, route_of(neighbour), 0);
 }
@@ -274,6 +298,7 @@ void Neighbours::advance(Neighbour& neighbour) {
   const auto backlog = backlogs_.find(neighbour.mac);
   if (backlog != backlogs_.end()) {
     if (!neighbour.has_path()) return paths_.want(*neighbour.peer);
+    if (neighbour.outdated && neighbour.wanted) return;
     if (!backlog->second.flush(context_, route_of(neighbour), limit_of(neighbour))) {
       blocked_.insert(neighbour.mac);
       return;
@@ -287,9 +312,11 @@ void Neighbours::send(Neighbour& neighbour, const Datagram& datagram) {
   neighbour.used = true;
   if (!datagram.own) neighbour.wanted = true;
   const bool is_first = !backlogs_.contains(neighbour.mac);
-  if (is_first && (datagram.own || datagram.type == EtherType::arp)) neighbour.introduced = true;
-  if (neighbour.has_path() && is_first) {
-    introduce(neighbour);
+  const bool resolves = datagram.own || datagram.type == EtherType::arp;
+  if (is_first && resolves) neighbour.introduced = true;
+  if (neighbour.has_path() && is_first) introduce(neighbour);
+  // An outdated neighbour may be waiting for our acknowledgement as we are for its.
+  if (neighbour.has_path() && (neighbour.outdated ? resolves : is_first)) {
     if (!neighbour.published) unpublished_.insert(neighbour.mac);
     if (context_.transmit(datagram, route_of(neighbour), limit_of(neighbour))) return;
     blocked_.insert(neighbour.mac);
@@ -307,7 +334,7 @@ void Neighbours::publish() {
     const auto backlog = backlogs_.find(mac);
     // One with a backlog comes here again when that has gone.
     if (backlog != backlogs_.end() && !backlog->second.is_overwhelmed()) continue;
-    if (!neighbour.has_path()) continue;
+    if (!neighbour.has_path() || neighbour.outdated) continue;
     neighbour.published = true;
     update_fast_path(neighbour);
   }
@@ -321,6 +348,7 @@ void Neighbours::detach() {
   unpublished_.clear();
   probes_sent_.clear();
   probes_due_ = {};
+  acknowledgements_due_ = {};
   for (auto at = table_.begin(); at != table_.end();) {
     Neighbour& neighbour = (at++)->second;
     if (!neighbour.peer) {

@@ -33,7 +33,8 @@ struct Neighbour {
   std::uint32_t introduced : 1 = 0;  // It has had ARP or ND from us.
   Lid lid{};
   std::uint8_t sweeps_unheard = 0;
-  std::uint8_t sweeps_unused = 0;
+  std::uint8_t sweeps_unused : 7 = 0;
+  std::uint8_t outdated : 1 = 0;  // It may still send to a QP that we have given up.
 
   [[nodiscard]] bool has_path() const noexcept { return peer && peer->second.has_path(); }
   [[nodiscard]] LinkAddress link_address() const noexcept {
@@ -48,6 +49,7 @@ class Neighbours {
   static constexpr std::size_t kMaxResolving = 4096;
   static constexpr Duration kTick = 250ms;
   static constexpr unsigned kTicksPerSweep = 20;
+  static constexpr Duration kLongestAcknowledgement = 250ms;
 
   // Sends an ARP request or an NS: straight to the neighbour if there is a route, else to all.
   using Solicit =
@@ -67,8 +69,13 @@ class Neighbours {
   void learn_stranger(const LinkAddress& link_address, Lid lid);
   // It has answered, without giving its link address.
   void confirm(Neighbour& neighbour, Lid lid);
-  // It has been sent our link address, or shows that it has it.
+  // It has been sent our link address.
   void note_introduced(const IpAddress& address);
+  // It shows that it has our link address.
+  void note_acknowledged(const IpAddress& address);
+  // A peer's application can reply before its driver has read our announcement, and so to the old
+  // QP. Packets for each neighbour therefore wait until it has acknowledged the new one.
+  void on_new_own_address();
   void remove(Neighbour& neighbour, Drop reason);
   // Some IPv4 neighbour that the application sends to.
   [[nodiscard]] std::optional<IpAddress> any_wanted_ipv4() const;
@@ -102,6 +109,7 @@ class Neighbours {
   void update_senders(Lid lid);
   void on_path_change(Peer& peer, Lid old_dlid);
   void introduce(Neighbour& neighbour);
+  void stop_waiting_for(Neighbour& neighbour);
   void advance(Neighbour& neighbour);
   void update_fast_path(Neighbour& neighbour);
   [[nodiscard]] Route route_of(const Neighbour& neighbour) const;
@@ -125,6 +133,7 @@ class Neighbours {
   std::set<Mac> unpublished_;
   std::map<Mac, unsigned> probes_sent_;
   Timers<Mac> probes_due_;
+  Timers<Mac> acknowledgements_due_;  // From outdated ones that have been asked.
   unsigned ticks_ = 0;
   std::size_t eviction_bucket_ = 0;
 };

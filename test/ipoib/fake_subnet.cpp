@@ -133,7 +133,16 @@ void Host::receive(const WirePacket& packet) {
   const Arrival arrival{packet.slid, has_grh, packet.from.qpn};
   Bytes roomy = slice(buffer, kGrhSize, 45);
   roomy.resize(45);
-  if (is_control(roomy.data())) interface.on_control(slice(buffer, kGrhSize), arrival, subnet_.now);
+  if (is_control(roomy.data())) {
+    const auto serve_control = [this, datagram = slice(buffer, kGrhSize), arrival] {
+      interface.on_control(datagram, arrival, subnet_.now);
+    };
+    if (service_lag == 0s) {
+      serve_control();
+    } else {
+      subnet_.later(service_lag, serve_control);
+    }
+  }
   const Inbound in = interface.fast_path().inbound(&buffer[kGrhSize], length, length, arrival);
   require(in.length <= length + kFrameLead, "a frame is longer than its buffer");
   if (in.length == 0) {

@@ -100,6 +100,7 @@ class Host final : public Node, public Link {
   std::size_t sent = 0;
   std::vector<std::string> notices;  // Without the debug ones.
   std::size_t send_room = SIZE_MAX;
+  Duration service_lag{};  // Until the service sees ARP and ND that the application has had.
   std::vector<JoinRequest> joins;
   std::size_t path_queries = 0;
   std::size_t outstanding = 0;

@@ -137,6 +137,88 @@ TEST_F(Neighbourhood, OurNewLidIsAnnouncedAndTrafficResumesBothWays) {
   EXPECT_TRUE(exchange());
 }
 
+// Another of our hosts, which replies to every packet at once.
+struct AfterAReset : Neighbourhood {
+  AfterAReset() {
+    other.application = [this](const Bytes& frame) {
+      if (slice(frame, 14) == udp(own4, other4)) other.transmit(kAnyMac, udp(other4, own4));
+      if (slice(frame, 14) == udp(own6, other6)) other.transmit(kAnyMac, udp(other6, own6));
+    };
+  }
+
+  static void reset(Host& which) {
+    which.address.qpn = Qpn{raw(which.address.qpn) + 0x10};
+    which.attach();
+  }
+
+  bool is_answered(const IpAddress& from, const IpAddress& to) {
+    host.frames.clear();
+    host.transmit(kAnyMac, udp(from, to));
+    subnet.run(100ms);
+    return std::ranges::any_of(
+        host.frames, [&](const Bytes& frame) { return slice(frame, 14) == udp(to, from); });
+  }
+
+  const IpAddress other4 = ip("10.0.0.3");
+  const IpAddress other6 = ip("fd00::3");
+  Host& other = subnet.add_host({"10.0.0.3/16", "fd00::3/64"});
+};
+
+TEST_F(AfterAReset, FirstReplyComesToTheNewQpThoughThePeersServiceIsSlow) {
+  other.service_lag = 20ms;
+  for (const auto& [from, to] : {std::pair{own4, other4}, std::pair{own6, other6}}) {
+    ASSERT_TRUE(is_answered(from, to));
+    reset(host);
+    subnet.run(2ms);
+    EXPECT_TRUE(is_answered(from, to)) << to_string(to);
+    EXPECT_EQ(host.transmit(kAnyMac, udp(from, to)), Verdict::send);
+    subnet.run();
+  }
+}
+
+TEST_F(AfterAReset, PathThatWasFoundForAnotherAddressDoesNotCutTheWaitShort) {
+  ASSERT_TRUE(is_answered(own4, other4) && is_answered(own6, other6));
+  other.service_lag = 20ms;
+  reset(host);
+  subnet.run(2ms);
+  host.transmit(kAnyMac, udp(own6, other6));
+  subnet.run(5ms);
+  EXPECT_TRUE(is_answered(own4, other4));
+}
+
+TEST_F(AfterAReset, TwoHostsThatResetTogetherDoNotWaitForEachOther) {
+  ASSERT_TRUE(is_answered(own4, other4));
+  other.service_lag = host.service_lag = 5ms;
+  reset(host);
+  reset(other);
+  subnet.run(2ms);
+  other.transmit(kAnyMac, numbered(other4, own4, 1));
+  EXPECT_TRUE(is_answered(own4, other4));
+}
+
+TEST_F(AfterAReset, PeerThatDoesNotAnswerGetsItsPacketsAQuarterOfASecondLate) {
+  ASSERT_TRUE(reaches(peer, udp(own4, peer4)));
+  peer.addresses.clear();
+  peer.packets.clear();
+  reset(host);
+  subnet.run(2ms);
+  const Packets sent{numbered(own4, peer4, 1), numbered(own4, peer4, 2)};
+  for (const Bytes& packet : sent) host.transmit(kAnyMac, packet);
+  subnet.run(250ms);
+  EXPECT_EQ(peer.packets, Packets{});
+  subnet.run(2ms);
+  EXPECT_EQ(peer.packets, sent);
+  EXPECT_EQ(host.transmit(kAnyMac, udp(own4, peer4)), Verdict::send);
+}
+
+TEST_F(AfterAReset, LinkThatReturnsWithTheSameQpWaitsForNobody) {
+  ASSERT_TRUE(reaches(peer, udp(own4, peer4)));
+  peer.addresses.clear();
+  host.attach();
+  subnet.run(2ms);
+  EXPECT_TRUE(reaches(peer, udp(own4, peer4)));
+}
+
 TEST_F(Neighbourhood, DeadPeerIsDroppedButNotWhileTheSaIsAway) {
   ASSERT_EQ(stream(peer, 1s), 0);
   subnet.sa_up = false;
