@@ -7,6 +7,7 @@
 
 #include "ethdev/packets.hpp"
 #include "ibpmd/base/bytes.hpp"
+#include "offload/checksum.hpp"
 #include "offload/rx_offload.hpp"
 #include "offload/tx_offload.hpp"
 
@@ -74,6 +75,17 @@ std::vector<Packet> tcp_and_udp_shapes() {
   for (const Packet& packet : every_ip_shape(IPPROTO_UDP)) packets.push_back(packet);
   for (Packet& packet : packets) packet.payload = random_bytes(333, 1);
   return packets;
+}
+
+TEST(ChecksumUnit, AgreesWithDpdkAtEveryLengthAndLosesNoCarry) {
+  const auto agrees = [](const Frame& bytes) {
+    return driver::Checksum{}.add(bytes.data(), bytes.size()).value() ==
+           static_cast<std::uint16_t>(~rte_raw_cksum(bytes.data(), bytes.size()));
+  };
+  for (unsigned length = 1; length < 200; ++length) {
+    EXPECT_TRUE(agrees(random_bytes(length, length))) << length;
+  }
+  for (const unsigned length : {65535, 65536}) EXPECT_TRUE(agrees(Frame(length, 0xff))) << length;
 }
 
 TEST(RxOffloadUnit, RightChecksumsAreGoodHoweverTheFrameIsScatteredOrPadded) {

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "ibpmd/base/bytes.hpp"
+#include "ibpmd/base/lanes.hpp"
 
 namespace ibpmd::driver {
 
@@ -25,8 +26,9 @@ class Checksum {
                 : checksum.add(ip + offsetof(rte_ipv6_hdr, src_addr), 32);
   }
 
+  // At most 64 KiB.
   Checksum& add(const void* bytes, std::uint32_t length) noexcept {
-    const std::uint16_t piece = rte_raw_cksum(bytes, length);
+    const std::uint16_t piece = sum_of(static_cast<const std::uint8_t*>(bytes), length);
     sum_ += odd_ ? rte_bswap16(piece) : piece;
     odd_ ^= length % 2 != 0;
     return *this;
@@ -48,6 +50,22 @@ class Checksum {
   [[nodiscard]] std::uint16_t value() const noexcept { return ~rte_raw_cksum(&sum_, sizeof sum_); }
 
  private:
+  // rte_raw_cksum alone takes four times as long: it counts on the compiler's vectoriser, which the
+  // driver turns off.
+  [[nodiscard]] static std::uint16_t sum_of(const std::uint8_t* bytes,
+                                            std::uint32_t length) noexcept {
+    U32x4 lanes{};
+    const std::uint8_t* const rest = bytes + (length - length % sizeof lanes);
+#pragma GCC unroll 4
+    for (; bytes != rest; bytes += sizeof lanes) {
+      const auto words = load<U32x4>(bytes);
+      lanes += (words & 0xffff) + (words >> 16);
+    }
+    const std::uint32_t sum =
+        lanes[0] + lanes[1] + lanes[2] + lanes[3] + rte_raw_cksum(rest, length % sizeof lanes);
+    return rte_raw_cksum(&sum, sizeof sum);
+  }
+
   std::uint32_t sum_ = 0;
   bool odd_ = false;
 };
