@@ -136,7 +136,6 @@ std::optional<Drop> Translator::send_nd(Header header, const IpPacket& packet) {
     return std::nullopt;
   }
   Neighbour* const neighbour = look_up(header.destination, next_hop);
-  if (neighbour) neighbours_.note_introduced(neighbour->address);
   if (type == NdType::advertisement) note_answer(neighbour, Family::ipv6, station);
   return send_to(neighbour, next_hop, datagram);
 }

@@ -1,6 +1,7 @@
 #include "ibpmd/ipoib/neighbours.hpp"
 
 #include "ibpmd/ib/text.hpp"
+#include "ibpmd/ipoib/packet.hpp"
 
 namespace ibpmd::ipoib {
 namespace {
@@ -8,6 +9,8 @@ namespace {
 constexpr std::size_t kLidsPerPage = 256;
 // Three times the period at which a peer like ourselves asks again.
 constexpr Duration kRivalryMemory = 90s;
+// To join the broadcast group, and for peers to read one of the first three announcements.
+constexpr Duration kAnnouncingTime = 1s;
 
 using HookOf = Neighbour::Hook Neighbour::*;
 
@@ -21,6 +24,13 @@ void link_out(Neighbour& neighbour, HookOf hook) {
   const Neighbour::Hook old = std::exchange(neighbour.*hook, {});
   if (old.from) *old.from = old.next;
   if (old.next) (old.next->*hook).from = old.from;
+}
+
+bool is_arp_or_nd(const Datagram& datagram) {
+  IpPacket packet;
+  return datagram.type == EtherType::arp ||
+         (!packet.parse(datagram.type, datagram.payload.data(), datagram.payload.size()) &&
+          packet.is_nd());
 }
 
 }  // namespace
@@ -155,6 +165,8 @@ void Neighbours::update(Neighbour& neighbour, const LinkAddress& link_address, L
       acknowledgements_due_.cancel(neighbour.mac);
     } else {
       --resolving_;
+      // It may have had our IP address from an earlier process.
+      neighbour.outdated = context_.now < announced_by_ && !neighbour.address.is_unspecified();
     }
     neighbour.qpn = raw(link_address.qpn);
     if (!neighbour.peer || neighbour.peer->first != link_address.gid) {
@@ -258,10 +270,6 @@ void Neighbours::update_fast_path(Neighbour& neighbour) {
                                neighbour.published ? limit_of(neighbour) : 0);
 }
 
-void Neighbours::note_introduced(const IpAddress& address) {
-  if (Neighbour* const neighbour = find(address)) neighbour->introduced = true;
-}
-
 void Neighbours::note_acknowledged(const IpAddress& address) {
   Neighbour* const neighbour = find(address);
   if (!neighbour) return;
@@ -270,6 +278,7 @@ void Neighbours::note_acknowledged(const IpAddress& address) {
 }
 
 void Neighbours::on_new_own_address() {
+  announced_by_ = context_.now + kAnnouncingTime;
   for (auto& entry : table_) entry.second.outdated = !entry.second.address.is_unspecified();
 }
 
@@ -312,7 +321,7 @@ void Neighbours::send(Neighbour& neighbour, const Datagram& datagram) {
   neighbour.used = true;
   if (!datagram.own) neighbour.wanted = true;
   const bool is_first = !backlogs_.contains(neighbour.mac);
-  const bool resolves = datagram.own || datagram.type == EtherType::arp;
+  const bool resolves = is_arp_or_nd(datagram);
   if (is_first && resolves) neighbour.introduced = true;
   if (neighbour.has_path() && is_first) introduce(neighbour);
   // An outdated neighbour may be waiting for our acknowledgement as we are for its.

@@ -69,8 +69,6 @@ class Neighbours {
   void learn_stranger(const LinkAddress& link_address, Lid lid);
   // It has answered, without giving its link address.
   void confirm(Neighbour& neighbour, Lid lid);
-  // It has been sent our link address.
-  void note_introduced(const IpAddress& address);
   // It shows that it has our link address.
   void note_acknowledged(const IpAddress& address);
   // A peer's application can reply before its driver has read our announcement, and so to the old
@@ -134,6 +132,7 @@ class Neighbours {
   std::map<Mac, unsigned> probes_sent_;
   Timers<Mac> probes_due_;
   Timers<Mac> acknowledgements_due_;  // From outdated ones that have been asked.
+  Instant announced_by_;              // One that is first heard from before this is outdated too.
   unsigned ticks_ = 0;
   std::size_t eviction_bucket_ = 0;
 };

@@ -27,6 +27,7 @@ constexpr std::size_t kArpOperation = 6;
 constexpr std::size_t kArpSenderQpn = 8;
 constexpr std::size_t kArpSenderGid = 12;
 constexpr std::size_t kArpSenderIp = 28;
+constexpr std::size_t kArpTargetHardware = 32;
 constexpr std::size_t kArpTargetIp = 52;
 
 unsigned peer_depth(const Workload& workload) { return 2 * workload.round; }
@@ -80,12 +81,13 @@ void FabricPeer::send(std::uint16_t ether_type, ByteView payload) {
   }
 }
 
-void FabricPeer::send_arp(std::uint16_t operation, std::uint32_t from_ip) {
+void FabricPeer::send_arp(std::uint16_t operation, std::uint32_t from_ip, ByteView to_hardware) {
   std::array<std::uint8_t, kArpSize> arp = {0, 32, 0x08, 0x00, 20, 4};
   store_be<std::uint16_t>(&arp[kArpOperation], operation);
   store_be<std::uint32_t>(&arp[kArpSenderQpn], address().qpn);
   store(&arp[kArpSenderGid], endpoint_.gid);
   store_be<std::uint32_t>(&arp[kArpSenderIp], from_ip);
+  std::ranges::copy(to_hardware, &arp[kArpTargetHardware]);
   store_be<std::uint32_t>(&arp[kArpTargetIp], kSubjectIp);
   send(RTE_ETHER_TYPE_ARP, arp);
 }
@@ -114,7 +116,7 @@ void FabricPeer::on_arp(ByteView arp) {
   const std::uint32_t neighbour = target - (kSubjectIp + 1);
   if (neighbour >= workload_.neighbours) return;
   if (load_be<std::uint16_t>(&arp[kArpOperation]) == RTE_ARP_OP_REQUEST) {
-    send_arp(RTE_ARP_OP_REPLY, target);
+    send_arp(RTE_ARP_OP_REPLY, target, arp.subspan(kArpSenderQpn, kArpSenderIp - kArpSenderQpn));
   } else {
     answered_[neighbour] = true;
   }

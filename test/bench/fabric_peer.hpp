@@ -39,7 +39,7 @@ class FabricPeer {
 
  private:
   void send(std::uint16_t ether_type, ByteView payload);
-  void send_arp(std::uint16_t operation, std::uint32_t from_ip);
+  void send_arp(std::uint16_t operation, std::uint32_t from_ip, ByteView to_hardware = {});
   void send_greeting(std::uint32_t from_ip);
   void ask_from_each(const std::function<void(std::uint32_t)>& ask, const Work& run_subject);
   void on_ipv4(ByteView packet);

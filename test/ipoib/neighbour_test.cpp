@@ -196,6 +196,36 @@ TEST_F(AfterAReset, TwoHostsThatResetTogetherDoNotWaitForEachOther) {
   EXPECT_TRUE(is_answered(own4, other4));
 }
 
+TEST_F(AfterAReset, ApplicationsOwnAdvertisementDoesNotWait) {
+  ASSERT_TRUE(reaches(peer, udp(own6, peer6)));
+  peer.addresses.clear();
+  reset(host);
+  subnet.run(2ms);
+  host.transmit(kAnyMac, udp(own6, peer6));
+  subnet.run(5ms);
+  peer.nds.clear();
+  const IpAddress claimed = ip("fd00::77");
+  host.transmit(kAnyMac, nd(kNa, 0x60, claimed, peer6, claimed, nd_option(2, bytes_of(kStation))));
+  subnet.run(5ms);
+  EXPECT_TRUE(std::ranges::any_of(
+      peer.nds, [](const Bytes& each) { return each[40] == kNa && each[44] == 0x60; }));
+}
+
+TEST_F(AfterAReset, NeighbourThatIsOverheardJustThenIsWaitedForToo) {
+  const IpAddress late = ip("10.0.0.4");
+  other.transmit(kAnyMac, udp(other4, own4));
+  subnet.run();
+  other.application = [&](const Bytes& frame) {
+    if (slice(frame, 14) == udp(own4, late)) other.transmit(kAnyMac, udp(late, own4));
+  };
+  other.service_lag = 20ms;
+  reset(host);
+  subnet.run(2ms);
+  ASSERT_TRUE(other.interface.add_address({late, 16}, subnet.now));
+  subnet.run(1ms);
+  EXPECT_TRUE(is_answered(own4, late));
+}
+
 TEST_F(AfterAReset, PeerThatDoesNotAnswerGetsItsPacketsAQuarterOfASecondLate) {
   ASSERT_TRUE(reaches(peer, udp(own4, peer4)));
   peer.addresses.clear();

@@ -106,6 +106,7 @@ struct BareLink final : Link {
   BareLink() {
     interface.attach({Gid::from(0xfe80ULL << 48, Guid{1}), Lid{1}, Qpn{2}, {}, Mtu::k4096}, now);
     serve();
+    now += 1s;  // Its neighbours never answer, and before this packets would wait for them to.
   }
 
   void resolve_path(RequestId request, const Gid& gid) override {
