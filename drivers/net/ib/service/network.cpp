@@ -5,13 +5,9 @@
 namespace ibpmd::driver {
 namespace {
 
-using namespace std::chrono_literals;
-
 constexpr std::array kTraps{mad::Trap::kGroupCreated, mad::Trap::kGroupDeleted};
 // From each ring in one step, so that a flood cannot keep the service from its timers.
 constexpr unsigned kRecordsInStep = 2048;
-// How long a new route waits for the packets that it could overtake.
-constexpr Duration kPublishingDelay = 20ms;
 
 ipoib::Registry& process_registry() {
   static auto& registry = *new ipoib::Registry;  // Ports may outlive exit()'s destructors.
@@ -142,6 +138,16 @@ void Network::take_from_lcores(Instant now) {
   for (unsigned count = 0; count < kRecordsInStep && control.pop(record); ++count) {
     if (attached_as_) interface_->on_control(record.view(), record.arrival, now);
   }
+  const bool drained = take_frames(now);
+  if (!interface_->has_unpublished_routes()) return route_release_.start_over();
+  const Sender::Progress sends = path_->service_sender().reclaim();
+  if (!route_release_.is_due({drained, sends.posted, sends.completed}, now)) return;
+  interface_->on_handover_drained();
+  take_frames(now);  // Any that came just before their route must not wait for the next step.
+}
+
+bool Network::take_frames(Instant now) {
+  Handover::Record record;
   bool drained = true;
   for (Handover& handover : path_->handovers()) {
     unsigned count = 0;
@@ -150,18 +156,7 @@ void Network::take_from_lcores(Instant now) {
     }
     drained = drained && count < kRecordsInStep;
   }
-  publish_routes(now, drained);
-}
-
-// The backlog left by another QP than the one that will use the route, so it has to have gone.
-void Network::publish_routes(Instant now, bool drained) {
-  if (!interface_->has_unpublished_routes()) return;
-  publish_by_ = std::min(publish_by_, now + kPublishingDelay);
-  const Sender::Progress sends = path_->service_sender().reclaim();
-  if ((drained && sends.completed == sends.posted) || now >= publish_by_) {
-    interface_->on_handover_drained();
-    publish_by_ = kNever;
-  }
+  return drained;
 }
 
 void Network::acquire_own_address() {

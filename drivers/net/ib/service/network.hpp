@@ -2,6 +2,7 @@
 #pragma once
 
 #include "service/fabric_link.hpp"
+#include "service/route_release.hpp"
 #include "service/watchdog.hpp"
 
 namespace ibpmd::driver {
@@ -39,7 +40,8 @@ class Network {
   void detach(Instant now);
   void on_subnet_change(const hca::OpenPort& port);
   void take_from_lcores(Instant now);
-  void publish_routes(Instant now, bool drained);
+  // False if more are waiting.
+  bool take_frames(Instant now);
   void acquire_own_address();
   void watch(Instant now);
 
@@ -57,7 +59,7 @@ class Network {
   std::shared_ptr<SendResources> resources_;
   std::optional<hca::PortStatus> attached_as_;
   bool subscribed_ = false;
-  Instant publish_by_ = kNever;
+  RouteRelease route_release_;
 
   std::optional<Watchdog> watchdog_;
   std::optional<ipoib::AddressHandle> own_address_;
