@@ -80,14 +80,7 @@ class Host:
         return self.port.telemetry("/net_ib/info,0")
 
     def listing(self, what):
-        """All "groups" or "neighbours"."""
-        entries = []
-        while True:
-            page = self.port.telemetry(f"/net_ib/{what},0,{len(entries)}")
-            count = page.pop("count")
-            entries += page.values()
-            if len(entries) >= count:
-                return entries
+        return self.port.listing(what)
 
     def wait_group(self, address, state="joined"):
         def states():

@@ -27,6 +27,7 @@ def start(module_lab, peer):
 
     def start_testpmd(memory, *options):
         started.append(module_lab.testpmd("h1", f"ip={US}/24", memory=memory, options=options))
+        peer.wait_neighbour(US, started[-1])  # It knows the address from the last test.
         started[-1].start("5tswap")
         return started[-1]
 

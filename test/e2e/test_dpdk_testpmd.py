@@ -83,6 +83,7 @@ def test_tshark_accepts_the_checksums_and_segments_of_csum(hosts, testpmd):
                 "tso set 400 1", "port start all")
     testpmd.wait_link(0)
     testpmd.wait_link(1)
+    hosts.sender.wait_neighbour(ENTRY, testpmd)
     testpmd.cmd(f"set eth-peer 1 {frames.neighbour_mac(RECEIVER)}")
     testpmd.start("csum")
     first = len(hosts.receiver.received)

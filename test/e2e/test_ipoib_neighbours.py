@@ -130,12 +130,16 @@ def test_dhcp_client_keeps_its_identifier_through_a_reset(lab, subnet):
         assert identifier[:3] == b"\x3d\x0f\xff"
 
         offer = bootp(2, 32, hardware_in_reply, transaction, b"\x35\x01\x02" + identifier)
-        server.port.send(
-            frames.udp(server.mac, frames.BROADCAST, server.ip4, EVERYONE, offer, 67, 68)
-        )
+
+        def offered():
+            server.port.send(
+                frames.udp(server.mac, frames.BROADCAST, server.ip4, EVERYONE, offer, 67, 68)
+            )
+            return next(filter(is_ours, client.received), None)
+
         seen = bootp(2, 1, frames.mac_bytes(mac), transaction, b"\x35\x01\x02" + bytes(17))
         expected = frames.udp(mac, mac, server.ip4, EVERYONE, seen, 67, 68)
-        assert client.expect(is_ours)[14:] == expected[14:]
+        assert client.wait_until(offered, "the offer")[14:] == expected[14:]
         return identifier
 
     before = exchange(0x1001, b"")

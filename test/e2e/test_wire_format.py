@@ -15,6 +15,7 @@ def test_tshark_decodes_joins_paths_arp_and_ip_with_nothing_malformed(lab, subne
         payload = b"x" * size
         sender.send(frames.udp(sender.mac(), frames.ANY_MAC, "10.0.0.1", "10.0.0.2", payload))
         receiver.expect(frames.carries(frames.UDP))
+    sender.expect(lambda frame: frames.ether_type(frame) == frames.ARP and frame[21] == 2)
     file = capture.stop()
 
     assert broken_packets(file) == []

@@ -227,7 +227,8 @@ TEST_F(Surface, TheMulticastListJoinsGroupsAndAllMulticastKeepsThem) {
 TEST_F(Surface, TheCInterfaceListsAndChangesNeighboursGroupsAndAddresses) {
   connect();
   rte_pmd_ib_neighbour neighbour{};
-  ASSERT_EQ(rte_pmd_ib_get_neighbours(sender->id(), &neighbour, 1), 1);
+  // The receiver's IPv6 address may have been overheard too. It sorts later.
+  ASSERT_GE(rte_pmd_ib_get_neighbours(sender->id(), &neighbour, 1), 1);
   EXPECT_EQ(neighbour.qpn, ib_info(*receiver).qpn);
   EXPECT_EQ(neighbour.lid, ib_info(*receiver).lid);
   EXPECT_EQ(std::to_array(neighbour.mac.addr_bytes), neighbour_mac(flow.to));

@@ -81,6 +81,25 @@ class DpdkProgram(Process):
         what = f"the link of port {port} to go {'up' if up else 'down'}"
         self.wait_until(lambda: self.link_up(port) == up, what, timeout)
 
+    def listing(self, what, port=0):
+        """All "groups" or "neighbours" of a net_ib port."""
+        entries = []
+        while True:
+            page = self.telemetry(f"/net_ib/{what},{port},{len(entries)}")
+            count = page.pop("count")
+            entries += page.values()
+            if len(entries) >= count:
+                return entries
+
+    def wait_neighbour(self, address, program, port=0):
+        """Until `address` is known to be on the current QP of that program's port."""
+        wanted = (address, program.telemetry(f"/net_ib/info,{port}")["qpn"])
+
+        def known():
+            return [(each["address"], each["qpn"]) for each in self.listing("neighbours")]
+
+        self.wait_until(lambda: wanted in known(), lambda: f"{wanted} among {known()}")
+
     def wait_counter(self, name, at_least, port=0, timeout=DEADLINE):
         """Waits for one of counters() to reach a value, and returns what it has reached."""
 
