@@ -23,7 +23,12 @@ DEFAULT_FLAGS = [
 ]
 OTHER_AGGREGATES = re.compile(r"\S+_(mean|stddev|cv) ")
 
+# A repetition with more of its rounds on a shared core measures the other thread too.
+MOST_SHARED = 0.02
+SHARED_CORE = "the core was shared: run it again"
+
 Report = dict[str, Any]
+Repetition = dict[str, Any]
 
 
 class Target(NamedTuple):
@@ -50,12 +55,30 @@ def load_targets() -> list[Target]:
     return [Target(**entry) for entry in json.loads(path.read_text())]
 
 
-def median(report: Report, name: str, counter: str) -> float | None:
-    """Google Benchmark appends settings such as /iterations:1 to a name."""
+def repetitions(report: Report, name: str) -> list[Repetition]:
+    """Or their median, in a report that has only aggregates."""
+    # Google Benchmark appends settings such as /iterations:1 to a name.
     named = re.compile(re.escape(name) + r"(/(\w+:[\d.]+|\w+_time))*").fullmatch
-    runs = [run for run in report["benchmarks"] if named(run["run_name"]) and counter in run]
-    values = [run[counter] for run in runs if run.get("aggregate_name", "median") == "median"]
+    runs = [run for run in report["benchmarks"] if named(run["run_name"])]
+    single = [run for run in runs if "aggregate_name" not in run]
+    return single or [run for run in runs if run["aggregate_name"] == "median"]
+
+
+def quiet_repetitions(report: Report, name: str) -> list[Repetition]:
+    return [run for run in repetitions(report, name) if run.get("shared", 0) <= MOST_SHARED]
+
+
+def median(report: Report, name: str, counter: str) -> float | None:
+    quiet = quiet_repetitions(report, name) if counter == "ns_per_packet" else []
+    values = [run[counter] for run in quiet or repetitions(report, name) if counter in run]
     return float(statistics.median(values)) if values else None
+
+
+def verdict(report: Report, target: Target, ratio: float) -> str:
+    if not all(quiet_repetitions(report, name) for name in (target.name, target.against) if name):
+        return SHARED_CORE
+    met = ratio >= target.limit if target.bound == "at least" else ratio <= target.limit
+    return "met" if met else "MISSED"
 
 
 def results(report: Report) -> list[Result]:
@@ -67,10 +90,9 @@ def results(report: Report) -> list[Result]:
         if value is None or not base:
             continue
         ratio = value / base
-        met = ratio >= target.limit if target.bound == "at least" else ratio <= target.limit
         medians = f"{value:.4g} / {base:.4g}" if target.against else ""
         goal = f"{target.bound} {target.limit:g}"
-        rows.append(Result(target.title, medians, ratio, goal, "met" if met else "MISSED"))
+        rows.append(Result(target.title, medians, ratio, goal, verdict(report, target, ratio)))
     return rows
 
 

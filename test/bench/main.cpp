@@ -59,6 +59,7 @@ void add_forwarding(const char* group, const Entrant& entrant, unsigned suffix,
     state.counters["ns_per_packet"] = cost.ns_per_packet;
     state.counters["mean_ns"] = cost.mean_ns_per_packet;
     state.counters["discarded"] = cost.discarded_share;
+    state.counters["shared"] = cost.shared_share;
     state.SetLabel(subject->label());
     if (!entrant.reports_adapter_work) return;
     const AdapterWork work = timer.count_adapter_work();

@@ -112,10 +112,10 @@ Cost RoundTimer::finish(unsigned patience) {
   std::erase_if(rounds, std::not_fn(is_kept));
   std::ranges::sort(rounds, {}, &Round::probe);
   const std::size_t quiet = std::ranges::count_if(rounds, is_quiet);
-  const std::size_t fewest = std::min({asked_for_, kEnoughRounds, rounds.size()});
-  return {mean_of(std::span{rounds}.first(std::max(quiet, fewest))),
-          mean_of(std::span{timed_}.first(asked_for_)),
-          1 - static_cast<double>(rounds.size()) / rounds_};
+  const std::size_t counted = std::max(quiet, std::min({asked_for_, kEnoughRounds, rounds.size()}));
+  return {mean_of(std::span{rounds}.first(counted)), mean_of(std::span{timed_}.first(asked_for_)),
+          1 - static_cast<double>(rounds.size()) / rounds_,
+          1 - static_cast<double>(quiet) / counted};
 }
 
 AdapterWork RoundTimer::count_adapter_work() {

@@ -14,6 +14,7 @@ struct Cost {
   double ns_per_packet;       // Of the rounds that had the core to themselves.
   double mean_ns_per_packet;  // Of those that were asked for, quiet or not.
   double discarded_share;     // Of the rounds: those that the scheduler or other traffic disturbed.
+  double shared_share;        // Of the rounds that count: those taken for want of quiet ones.
 };
 
 // For each packet, on the subject's adapter.
