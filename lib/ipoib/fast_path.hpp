@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "ibpmd/base/cache_line.hpp"
 #include "ibpmd/ipoib/address.hpp"
 #include "ibpmd/ipoib/config.hpp"
 #include "ibpmd/ipoib/drop.hpp"
@@ -350,7 +351,7 @@ class FastPath {
   SlotTable<10> dhcp_clients_;
   std::array<std::uint64_t, 256> dhcp_transactions_;  // The writer's: keys to erase, oldest first.
   std::size_t dhcp_count_ = 0;
-  alignas(64) mutable Word suspect_;
+  alignas(kCacheLineSize) mutable Word suspect_;
 };
 
 }  // namespace ibpmd::ipoib

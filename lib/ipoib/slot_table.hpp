@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <optional>
 
+#include "ibpmd/base/cache_line.hpp"
+
 namespace ibpmd::ipoib {
 
 // An atomic word that is born zero in fresh pages. Constructing a std::atomic would touch them.
@@ -131,7 +133,7 @@ class SlotTable {
     return static_cast<std::uint32_t>(key * multiplier >> (64 - Bits)) ^ probe % 4;
   }
 
-  alignas(64) mutable std::array<Slot, kSize> slots_;
+  alignas(kCacheLineSize) mutable std::array<Slot, kSize> slots_;
 };
 
 }  // namespace ibpmd::ipoib

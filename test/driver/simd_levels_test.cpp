@@ -214,6 +214,8 @@ TEST_F(SimdLevels, FollowTheLimitThatEalHas) {
 #ifdef __x86_64__
   names[128] = "SSE4.2";
   names[512] = rte_cpu_get_flag_enabled(RTE_CPUFLAG_AVX2) == 1 ? "AVX2" : "SSE4.2";
+#elif defined(__aarch64__)
+  names[128] = names[512] = "NEON";
 #endif
   const Pool pool;
   Port port{"path=direct,poller=inline", pool};

@@ -50,7 +50,7 @@ enum class Stat : std::uint8_t {
 };
 
 // The counters of one writer: a queue, the poller or the service.
-struct alignas(64) Counters {
+struct alignas(RTE_CACHE_LINE_SIZE) Counters {
   Counter& operator[](Stat stat) noexcept { return stats[static_cast<std::size_t>(stat)]; }
   const Counter& operator[](Stat stat) const noexcept {
     return stats[static_cast<std::size_t>(stat)];

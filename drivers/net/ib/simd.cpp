@@ -24,12 +24,14 @@ Simd choose_simd() noexcept {
     return Simd::kAvx2;
   }
   if (allowed >= RTE_VECT_SIMD_128) return Simd::kSse42;
+#elif defined(IBPMD_ARM_VECTORS)
+  if (rte_vect_get_max_simd_bitwidth() >= RTE_VECT_SIMD_128) return Simd::kNeon;
 #endif
   return Simd::kPortable;
 }
 
 const char* name_of(Simd level) noexcept {
-  constexpr std::array kNames{"portable", "SSE4.2", "AVX2"};
+  constexpr std::array kNames{"portable", "SSE4.2", "AVX2", "NEON"};
   return kNames[static_cast<std::size_t>(level)];
 }
 

@@ -12,12 +12,14 @@
 // DPDK needs SSE4.2 of every x86 processor, so only AVX2 takes a target of its own.
 #if defined(__x86_64__) && defined(__SSE4_2__)
 #define IBPMD_X86_VECTORS 1
+#elif defined(__aarch64__) && defined(__ARM_NEON) && __BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__
+#define IBPMD_ARM_VECTORS 1
 #endif
 
 namespace ibpmd::driver {
 
 // kAvx2 also uses BMI1, BMI2 and MOVBE, which came with it.
-enum class Simd : std::uint8_t { kPortable, kSse42, kAvx2 };
+enum class Simd : std::uint8_t { kPortable, kSse42, kAvx2, kNeon };
 
 // The widest that the processor has and EAL's --force-max-simd-bitwidth allows.
 [[nodiscard]] Simd choose_simd() noexcept;
@@ -57,6 +59,10 @@ template <class Work>
     return simd_detail::run_avx2(work);
   }
   if (level == Simd::kSse42) return simd_detail::run<Simd::kSse42>(work);
+#elif defined(IBPMD_ARM_VECTORS)
+  if (level == Simd::kNeon) [[likely]] {
+    return simd_detail::run<Simd::kNeon>(work);
+  }
 #endif
   return simd_detail::run<Simd::kPortable>(work);
 }

@@ -62,7 +62,7 @@ class Poller : public OnNode {
 
   // Every rx_burst reads this, so it shares no line with what the poller writes.
   std::atomic<bool> on_service_{false};
-  alignas(64) std::array<Counter, 3> polls_;
+  alignas(RTE_CACHE_LINE_SIZE) std::array<Counter, 3> polls_;
   Counter completions_;
   Counter probes_;
   Handover control_;

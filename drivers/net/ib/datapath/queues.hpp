@@ -12,7 +12,7 @@ namespace ibpmd::driver {
 class Poller;
 class Sender;
 
-struct alignas(64) ReceiveQueue : OnNode {
+struct alignas(RTE_CACHE_LINE_SIZE) ReceiveQueue : OnNode {
   ReceiveQueue(int node, Counters& own_counters, rte_mempool* mbufs, std::uint16_t size)
       : counters{own_counters},
         ring{make_ring(node, sizeof(Notice), size)},
@@ -46,14 +46,14 @@ struct alignas(64) ReceiveQueue : OnNode {
   Counters& counters;
 
   // The poller reads these, so they are apart from what each burst writes.
-  alignas(64) const SpscRing ring;
+  alignas(RTE_CACHE_LINE_SIZE) const SpscRing ring;
   std::atomic<bool> started{false};
   rte_mempool* const pool;
   const std::uint16_t descriptors;
   bool deferred_start = false;
 };
 
-struct alignas(64) SendQueue : OnNode {
+struct alignas(RTE_CACHE_LINE_SIZE) SendQueue : OnNode {
   explicit SendQueue(std::uint16_t size) : descriptors{size} {}
 
   Gate gate;

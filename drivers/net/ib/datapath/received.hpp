@@ -1,7 +1,7 @@
 // How a datagram lies in an mbuf, and what is known of it, until it has become a frame.
 #pragma once
 
-#include "dpdk.hpp"
+#include "compat/dpdk.hpp"
 #include "hca/rings.hpp"
 #include "ibpmd/ipoib/fast_path.hpp"
 #include "offload/rss.hpp"

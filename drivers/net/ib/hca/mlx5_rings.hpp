@@ -1,5 +1,5 @@
 // The direct path: writes mlx5 work requests and reads completions without libmlx5. The layouts
-// are those of <infiniband/mlx5dv.h>; the barriers are DPDK's for device memory.
+// are those of <infiniband/mlx5dv.h>; each barrier is where libmlx5 has one.
 #pragma once
 
 #include <rte_atomic.h>
@@ -24,6 +24,16 @@ namespace mlx5 {
 
 [[nodiscard]] inline bool is_ours(std::uint8_t op_own, std::uint8_t pass) noexcept {
   return (op_own & MLX5_CQE_OWNER_MASK) == pass && op_own >> 4 != MLX5_CQE_INVALID;
+}
+
+// Orders stores against the doorbell register, which is write-combining, and pushes them out. On
+// Arm rte_wmb() is a DMB, which only orders; rdma-core's mmio_flush_writes() is a DSB.
+inline void flush_writes() noexcept {
+#ifdef __aarch64__
+  asm volatile("dsb st" ::: "memory");
+#else
+  rte_wmb();
+#endif
 }
 
 inline void write_record(__be32& record, std::uint32_t value) noexcept {
@@ -178,9 +188,9 @@ class Mlx5SendRing {
     doorbell_offset_ ^= doorbell_size_;
     rte_io_wmb();
     mlx5::write_record(*send_record_, end & 0xffff);
-    rte_wmb();  // The register is write-combining, so ordinary store order does not hold for it.
+    mlx5::flush_writes();
     __atomic_store_n(target, doorbell, __ATOMIC_RELEASE);
-    rte_wmb();
+    mlx5::flush_writes();
   }
 
   // How many entries, counted from the first ever, the adapter has finished with.

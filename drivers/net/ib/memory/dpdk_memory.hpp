@@ -1,18 +1,21 @@
 // Owners of memory from DPDK's heap, on the adapter's NUMA node where that has any.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <type_traits>
 
-#include "dpdk.hpp"
+#include "compat/dpdk.hpp"
 #include "failure.hpp"
+#include "ibpmd/base/cache_line.hpp"
 
 namespace ibpmd::driver {
 
 // Zeroed, and aligned to a cache line.
 [[nodiscard]] inline void* allocate_near(int node, std::size_t size) {
-  void* memory = rte_zmalloc_socket("net_ib", size, RTE_CACHE_LINE_SIZE, node);
-  if (memory == nullptr) memory = rte_zmalloc("net_ib", size, RTE_CACHE_LINE_SIZE);
+  constexpr unsigned kAlignment = std::max<unsigned>(RTE_CACHE_LINE_SIZE, kCacheLineSize);
+  void* memory = rte_zmalloc_socket("net_ib", size, kAlignment, node);
+  if (memory == nullptr) memory = rte_zmalloc("net_ib", size, kAlignment);
   if (memory == nullptr) {
     fail(ENOMEM, "cannot allocate {} bytes of DPDK memory: add hugepages, or raise -m", size);
   }

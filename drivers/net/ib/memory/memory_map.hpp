@@ -4,7 +4,7 @@
 #include <functional>
 #include <map>
 
-#include "dpdk.hpp"
+#include "compat/dpdk.hpp"
 #include "memory/regions.hpp"
 
 namespace ibpmd::driver {

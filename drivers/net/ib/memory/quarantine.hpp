@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "dpdk.hpp"
+#include "compat/dpdk.hpp"
 
 namespace ibpmd::driver {
 

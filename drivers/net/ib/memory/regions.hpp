@@ -79,8 +79,8 @@ class RegionTable {
 
   std::atomic<std::uint32_t> generation_{0};
   std::atomic<std::uint32_t> used_{0};
-  alignas(64) std::atomic<const void*> missed_{nullptr};
-  alignas(64) std::mutex mutex_;  // Guards all writes to the slots.
+  alignas(RTE_CACHE_LINE_SIZE) std::atomic<const void*> missed_{nullptr};
+  alignas(RTE_CACHE_LINE_SIZE) std::mutex mutex_;  // Guards all writes to the slots.
   std::array<Slot, kCapacity> slots_;
 };
 

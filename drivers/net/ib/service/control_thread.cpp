@@ -3,7 +3,7 @@
 #include <csignal>
 #include <memory>
 
-#include "dpdk.hpp"
+#include "compat/dpdk.hpp"
 #include "failure.hpp"
 
 namespace ibpmd::driver {

@@ -2,7 +2,7 @@
 // or stop and close the port, and neither would do on a service lcore.
 #pragma once
 
-#include "dpdk.hpp"
+#include "compat/dpdk.hpp"
 
 namespace ibpmd::driver {
 

@@ -31,7 +31,7 @@ class Services {
   static std::int32_t run_mad(void* self) noexcept;
 
   PollerSeat seat_;
-  alignas(64) Gate mad_gate_;
+  alignas(RTE_CACHE_LINE_SIZE) Gate mad_gate_;
   std::function<void()> step_;
   std::uint64_t next_step_cycles_ = 0;
   Counter mad_steps_;

@@ -18,6 +18,14 @@
 
 namespace ibpmd::driver {
 
+// Since 24.11 rte_ring_elem.h declares these outside its `extern "C"`. Most of DPDK's headers
+// include that one, so it cannot be wrapped; within this namespace, these hide its declarations.
+extern "C" {
+ssize_t rte_ring_get_memsize_elem(unsigned element_size, unsigned count);
+rte_ring* rte_ring_create_elem(const char* name, unsigned element_size, unsigned count, int node,
+                               unsigned flags);
+}
+
 // Starts a thread that EAL keeps off the data-plane CPUs. Returns 0 or an errno.
 template <void (*Body)(void*)>
 int create_control_thread(pthread_t& thread, const char* name, void* argument) {
