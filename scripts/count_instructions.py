@@ -11,7 +11,14 @@ import tempfile
 from pathlib import Path
 
 RECORD = Path(__file__).resolve().parent.parent / "test/bench/instructions.json"
-GATED = ["fwd/net_ib_direct/64", "fwd/net_ib_verbs/64"]
+GATED = [
+    "fwd/net_ib_direct/64",
+    "fwd/net_ib_verbs/64",
+    "burst_of_one/net_ib_direct/64",
+    "portable/net_ib_direct/64",
+    "stage/poller/64",
+    "stage/queues/64",
+]
 ALLOWED_RISE = 0.05
 PACKETS_IN_ROUND = 128  # Workload::round in test/bench/subject.hpp.
 
