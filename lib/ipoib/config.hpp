@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "ibpmd/ib/types.hpp"
-#include "ibpmd/ipoib/address.hpp"
+#include "ibpmd/ipoib/wire/address.hpp"
 
 namespace ibpmd::ipoib {
 

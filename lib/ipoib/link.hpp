@@ -10,7 +10,7 @@
 #include "ibpmd/base/result.hpp"
 #include "ibpmd/ib/types.hpp"
 #include "ibpmd/ipoib/drop.hpp"
-#include "ibpmd/ipoib/wire.hpp"
+#include "ibpmd/ipoib/wire/headers.hpp"
 
 namespace ibpmd::ipoib {
 

@@ -4,7 +4,7 @@
 #include <tuple>
 #include <vector>
 
-#include "ibpmd/ipoib/fast_path.hpp"
+#include "ibpmd/ipoib/fast/fast_path.hpp"
 
 namespace ibpmd::ipoib {
 

@@ -10,8 +10,8 @@
 #include <unordered_map>
 
 #include "ibpmd/base/time.hpp"
-#include "ibpmd/ipoib/address.hpp"
 #include "ibpmd/ipoib/registry.hpp"
+#include "ibpmd/ipoib/wire/address.hpp"
 
 namespace ibpmd::ipoib {
 

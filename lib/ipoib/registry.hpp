@@ -6,7 +6,7 @@
 #include <memory>
 #include <mutex>
 
-#include "ibpmd/ipoib/address.hpp"
+#include "ibpmd/ipoib/wire/address.hpp"
 
 namespace ibpmd::ipoib {
 

@@ -1,5 +1,5 @@
 // When the queues get new routes, on a clock that the test sets.
-#include "service/route_release.hpp"
+#include "fabric/route_release.hpp"
 
 #include <gtest/gtest.h>
 

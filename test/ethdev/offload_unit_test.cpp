@@ -5,11 +5,11 @@
 #include <functional>
 #include <random>
 
+#include "checksum.hpp"
 #include "ethdev/packets.hpp"
 #include "ibpmd/base/bytes.hpp"
-#include "offload/checksum.hpp"
-#include "offload/rx_offload.hpp"
-#include "offload/tx_offload.hpp"
+#include "rx/offloads.hpp"
+#include "tx/offloads.hpp"
 
 namespace ibpmd::test {
 namespace {

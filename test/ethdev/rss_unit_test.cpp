@@ -5,7 +5,7 @@
 #include <thread>
 
 #include "ethdev/packets.hpp"
-#include "offload/rss.hpp"
+#include "rx/rss.hpp"
 
 namespace ibpmd::test {
 namespace {

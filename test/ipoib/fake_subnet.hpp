@@ -10,7 +10,7 @@
 #include <string>
 
 #include "frames.hpp"
-#include "ibpmd/ipoib/interface.hpp"
+#include "ibpmd/ipoib/control/interface.hpp"
 
 namespace ibpmd::ipoib::test {
 

@@ -1,5 +1,5 @@
 // Four packets at once come out as they do one by one.
-#include "ibpmd/ipoib/four_at_once.hpp"
+#include "ibpmd/ipoib/fast/four_at_once.hpp"
 
 #include <random>
 

@@ -4,7 +4,7 @@
 #include <initializer_list>
 #include <string_view>
 
-#include "ibpmd/ipoib/address.hpp"
+#include "ibpmd/ipoib/wire/address.hpp"
 
 namespace ibpmd::ipoib::test {
 

@@ -1,5 +1,5 @@
 test('recovery_policy', executable('recovery_policy_test', 'policy_test.cpp',
-    meson.project_source_root() / 'drivers/net/ib/service/recovery.cpp',
+    meson.project_source_root() / 'drivers/net/ib/control/recovery.cpp',
     include_directories: driver_include, dependencies: [base_dep, fmt_dep, gtest_main_dep],
     override_options: test_options),
   protocol: 'gtest', suite: 'unit')

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "service/recovery.hpp"
-#include "service/watchdog.hpp"
+#include "control/recovery.hpp"
+#include "control/watchdog.hpp"
 
 namespace ibpmd::driver {
 namespace {

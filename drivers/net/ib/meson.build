@@ -13,7 +13,6 @@ if sdk_dir == ''
 endif
 
 driver_include = include_directories('.')
-subdir('offload')
 
 driver_internal_dep = declare_dependency(
   include_directories: driver_include,
@@ -22,15 +21,16 @@ driver_internal_dep = declare_dependency(
   dependencies: [dpdk_dep, bus_vdev_dep, verbs_deps, dependency('numa'), ipoib_dep, mad_dep,
                  fmt_dep, threads_dep])
 
+offload_sources = files('rx/offloads.cpp', 'rx/rss.cpp', 'rx/toeplitz.cpp', 'tx/offloads.cpp')
 driver_sources = offload_sources + files(
-  'datapath/data_path.cpp',
-  'datapath/distributor.cpp',
-  'datapath/framer.cpp',
-  'datapath/gate.cpp',
-  'datapath/handover.cpp',
-  'datapath/poller.cpp',
-  'datapath/queues.cpp',
-  'datapath/sender.cpp',
+  'control/lifecycle.cpp',
+  'control/notifier.cpp',
+  'control/port_monitor.cpp',
+  'control/recovery.cpp',
+  'control/services.cpp',
+  'control/status_board.cpp',
+  'control_thread.cpp',
+  'data_path.cpp',
   'devargs.cpp',
   'ethdev/filter_ops.cpp',
   'ethdev/information.cpp',
@@ -38,7 +38,13 @@ driver_sources = offload_sources + files(
   'ethdev/queue_ops.cpp',
   'ethdev/statistics.cpp',
   'ethdev/vdev.cpp',
+  'exception_ring.cpp',
+  'fabric/fabric_link.cpp',
+  'fabric/network.cpp',
+  'fabric/send_resources.cpp',
+  'gate.cpp',
   'hca/adapter.cpp',
+  'hca/command_thread.cpp',
   'hca/device.cpp',
   'hca/endpoint.cpp',
   'hca/handles.cpp',
@@ -49,20 +55,14 @@ driver_sources = offload_sources + files(
   'memory/quarantine.cpp',
   'memory/regions.cpp',
   'port.cpp',
+  'queues.cpp',
   'rte_pmd_ib.cpp',
-  'service/command_thread.cpp',
-  'service/control_thread.cpp',
-  'service/fabric_link.cpp',
-  'service/lifecycle.cpp',
-  'service/network.cpp',
-  'service/notifier.cpp',
-  'service/port_monitor.cpp',
-  'service/recovery.cpp',
-  'service/send_resources.cpp',
-  'service/services.cpp',
-  'service/status_board.cpp',
+  'rx/dispatch.cpp',
+  'rx/framer.cpp',
+  'rx/qp.cpp',
   'simd.cpp',
   'telemetry.cpp',
+  'tx/qp.cpp',
 )
 
 # DPDK's -march also tunes for that old processor, which splits every 32-byte move in two. And the

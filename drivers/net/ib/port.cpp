@@ -2,8 +2,8 @@
 
 #include <sys/eventfd.h>
 
+#include "control/notifier.hpp"
 #include "log.hpp"
-#include "service/notifier.hpp"
 
 namespace ibpmd::driver {
 namespace {

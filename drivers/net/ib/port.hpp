@@ -4,10 +4,10 @@
 
 #include <mutex>
 
+#include "control/lifecycle.hpp"
+#include "control/services.hpp"
+#include "control/status_board.hpp"
 #include "ibpmd/base/fd.hpp"
-#include "service/lifecycle.hpp"
-#include "service/services.hpp"
-#include "service/status_board.hpp"
 
 namespace ibpmd::driver {
 

@@ -1,7 +1,7 @@
 // What a port says about itself.
 #include "ethdev/operations.hpp"
-#include "offload/rx_offload.hpp"
-#include "offload/tx_offload.hpp"
+#include "rx/offloads.hpp"
+#include "tx/offloads.hpp"
 
 namespace ibpmd::driver {
 namespace {

@@ -1,7 +1,7 @@
 // Registers net_ib with the vdev bus, and makes and removes its ports.
 #include "ethdev/operations.hpp"
 #include "memory/memory_map.hpp"
-#include "offload/tx_offload.hpp"
+#include "tx/offloads.hpp"
 
 namespace ibpmd::driver {
 namespace {

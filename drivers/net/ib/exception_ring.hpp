@@ -1,0 +1,49 @@
+// Copies of packets on their way from one data-path thread to the service.
+#pragma once
+
+#include <optional>
+
+#include "hca/rings.hpp"
+#include "ibpmd/ipoib/fast/fast_path.hpp"
+#include "memory/dpdk_memory.hpp"
+
+namespace ibpmd::driver {
+
+inline constexpr std::uint32_t kLongestFrame = ipoib::kEthernetHeaderSize + ipoib::kLongestPayload;
+
+// A lockless ring of records of any length. It holds no mbufs, so waiting packets cost the
+// application none.
+class Handover {
+  static constexpr unsigned kCell = 64;
+
+ public:
+  struct Record {
+    ipoib::Arrival arrival;  // For a datagram. Nothing, for a frame.
+    std::uint32_t length;
+    std::array<std::uint8_t, RTE_ALIGN_CEIL(kLongestFrame + 12, kCell) - 12> bytes;
+
+    [[nodiscard]] ByteView view() const noexcept { return {bytes.data(), length}; }
+  };
+
+  explicit Handover(int node) : ring_{make_ring(node, kCell, kCells)} {}
+
+  // False when it is full.
+  [[nodiscard]] bool push(const Record& record) noexcept;
+  // False when it is empty.
+  [[nodiscard]] bool pop(Record& record) noexcept;
+
+ private:
+  static constexpr unsigned kCells = 4095;
+  static_assert(sizeof(Record) % kCell == 0);
+
+  SpscRing ring_;
+};
+
+// Copies part of a chain, whose lengths have been checked.
+inline void copy_out(const rte_mbuf* chain, std::uint32_t offset, std::uint32_t length,
+                     std::uint8_t* out) noexcept {
+  const void* found = rte_pktmbuf_read(chain, offset, length, out);
+  if (found != out) std::memcpy(out, found, length);
+}
+
+}  // namespace ibpmd::driver

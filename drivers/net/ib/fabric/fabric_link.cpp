@@ -1,0 +1,183 @@
+#include "fabric/fabric_link.hpp"
+
+#include "ibpmd/mad/sa.hpp"
+#include "log.hpp"
+
+namespace ibpmd::driver {
+namespace {
+
+using namespace std::chrono_literals;
+using FailureKind = ipoib::Failure::Kind;
+
+// A late answer to any of the tries counts, so an SA that is 10 s behind is still heard.
+constexpr mad::Options kSaOptions{
+    .timeout = 250ms, .max_timeout = 1s, .retries = 12, .deadline = 20s};
+constexpr mad::Options kFarewellOptions{.timeout = 200ms, .retries = 1, .deadline = 1s};
+
+ipoib::Failure to_failure(const mad::Failure& failure) {
+  if (failure.kind != mad::Failure::Kind::kRefused)
+    return {FailureKind::no_answer, failure.message};
+  return {failure.status == mad::kSaNoResources ? FailureKind::exhausted : FailureKind::refused,
+          failure.message};
+}
+
+ipoib::Failure to_failure(const Error& error) {
+  const bool exhausted = error.code == ENOSPC || error.code == ENOMEM;
+  return {exhausted ? FailureKind::exhausted : FailureKind::refused, error.message};
+}
+
+mad::JoinState to_mad(ipoib::JoinState state) { return mad::JoinState{raw(state)}; }
+
+}  // namespace
+
+void FabricLink::connect(DataPath& path, SendResources& resources, const Gid& gid, PKey pkey) {
+  path_ = &path;
+  resources_ = &resources;
+  gid_ = gid;
+  pkey_ = pkey;
+}
+
+void FabricLink::disconnect() {
+  ++connection_;
+  for (const auto& [request, id] : std::exchange(at_sa_, {})) engine_.cancel(id);
+  for (const auto& [request, result] : std::exchange(paths_, {})) {
+    if (result) release(result->handle);
+  }
+  for (const auto& [request, result] : std::exchange(joins_, {})) {
+    if (result) release(result->handle);
+  }
+  while (!attached_.empty()) stop_receiving(Gid{attached_.begin()->first});
+  qkey_.reset();
+  path_ = nullptr;
+  resources_ = nullptr;
+}
+
+void FabricLink::report_to(ipoib::Interface& interface, Instant now) {
+  while (!joins_.empty()) {
+    const auto next = std::move(joins_.front());
+    joins_.pop_front();
+    interface.on_join(next.first, next.second, now);
+  }
+  while (!paths_.empty()) {
+    const auto next = std::move(paths_.front());
+    paths_.pop_front();
+    interface.on_path(next.first, next.second, now);
+  }
+}
+
+bool FabricLink::is_current(const Ticket& ticket) const noexcept {
+  return ticket.connection == connection_;
+}
+
+void FabricLink::resolve_path(ipoib::RequestId request, const Gid& destination) {
+  const Ticket ticket{request, connection_};
+  const auto on_answer = [this, ticket](const mad::Reply<Path>& reply) {
+    if (!is_current(ticket)) return;
+    at_sa_.erase(ticket.request);
+    if (!reply) return void(paths_.emplace_back(ticket.request, to_failure(reply.error())));
+    resources_->acquire(*reply, [this, ticket, path = *reply,
+                                 owner = resources_](const Result<ipoib::AddressHandle>& handle) {
+      if (!is_current(ticket)) return handle ? owner->release(*handle) : void();
+      paths_.emplace_back(ticket.request,
+                          handle ? ipoib::PathResult{ipoib::ResolvedPath{path, *handle}}
+                                 : to_failure(handle.error()));
+    });
+  };
+  at_sa_[request] = engine_.submit(mad::sa::path(gid_, destination, pkey_), on_answer, kSaOptions);
+}
+
+void FabricLink::join(ipoib::RequestId request, const ipoib::JoinRequest& join) {
+  const Ticket ticket{request, connection_};
+  const auto on_answer = [this, ticket, join](const mad::Reply<mad::McMemberRecord>& reply) {
+    if (!is_current(ticket)) return;
+    at_sa_.erase(ticket.request);
+    if (!reply) return void(joins_.emplace_back(ticket.request, to_failure(reply.error())));
+    on_joined(ticket, join, {reply->path(), reply->qkey});
+  };
+  // Linux asks with the membership bit set, on a limited member too.
+  const PKey pkey = as_full_member(pkey_);
+  at_sa_[request] =
+      engine_.submit(join.like ? mad::sa::join_or_create(join.mgid, gid_, pkey, to_mad(join.state),
+                                                         join.like->qkey, join.like->path)
+                               : mad::sa::join(join.mgid, gid_, pkey, to_mad(join.state)),
+                     on_answer, kSaOptions);
+}
+
+// Most joins only repeat an earlier one, and need no command.
+void FabricLink::on_joined(const Ticket& ticket, const ipoib::JoinRequest& join,
+                           const ipoib::Membership& membership) {
+  const Gid group = join.mgid;
+  const Lid mlid = membership.path.dlid;
+  const QKey qkey = membership.qkey;
+  const bool new_qkey = !join.like && std::exchange(qkey_, qkey) != qkey;
+  const bool attach =
+      join.state == ipoib::JoinState::full && std::exchange(attached_[group], mlid) != mlid;
+  if (!new_qkey && !attach) return finish_join(ticket, membership);
+  commands_.run(
+      "attaching to a group",
+      [=](hca::Adapter& adapter) {
+        if (new_qkey) adapter.set_qkey(qkey);
+        if (attach) adapter.attach(group, mlid);
+      },
+      [=, this](const Status& status) {
+        if (!is_current(ticket)) return;
+        if (status) {
+          if (new_qkey) path_->addresses().set_qkey(qkey);
+          return finish_join(ticket, membership);
+        }
+        if (new_qkey) qkey_.reset();
+        stop_receiving(group);
+        joins_.emplace_back(ticket.request, to_failure(status.error()));
+      });
+}
+
+void FabricLink::finish_join(const Ticket& ticket, ipoib::Membership membership) {
+  resources_->acquire(membership.path, [this, ticket, membership, owner = resources_](
+                                           const Result<ipoib::AddressHandle>& handle) mutable {
+    if (!is_current(ticket)) return handle ? owner->release(*handle) : void();
+    if (!handle) return void(joins_.emplace_back(ticket.request, to_failure(handle.error())));
+    membership.handle = *handle;
+    joins_.emplace_back(ticket.request, membership);
+  });
+}
+
+void FabricLink::stop_receiving(const Gid& mgid) {
+  if (attached_.erase(mgid) == 0) return;
+  commands_.run("detaching from a group", [mgid](hca::Adapter& adapter) { adapter.detach(mgid); });
+}
+
+void FabricLink::leave(const Gid& mgid, ipoib::JoinState state) {
+  submit_farewell(mad::sa::leave(mgid, gid_, to_mad(state)));
+}
+
+void FabricLink::submit_farewell(mad::Query<std::monostate> query) {
+  engine_.submit(
+      std::move(query), [this](const auto&) { --farewells_; }, kFarewellOptions);
+  ++farewells_;
+}
+
+ipoib::Route FabricLink::route(ipoib::AddressHandle handle, Qpn qpn) {
+  return resources_->route(handle, qpn);
+}
+
+void FabricLink::release(ipoib::AddressHandle handle) { resources_->release(handle); }
+
+bool FabricLink::send(ipoib::Route route, ipoib::EtherType type, ByteView payload,
+                      bool for_application) {
+  if (path_->service_sender().send_copy(route, raw(type), payload) != Sender::Outcome::kSent) {
+    return false;
+  }
+  Counters& counters = port_.snapshot.counted.service;
+  counters[for_application ? Stat::kTxPackets : Stat::kTxControl].add();
+  if (for_application) counters[Stat::kTxBytes].add(ipoib::kEthernetHeaderSize + payload.size());
+  return true;
+}
+
+void FabricLink::count(ipoib::Drop reason) { port_.snapshot.counted.service.drop_outbound(reason); }
+
+void FabricLink::notice(ipoib::Severity severity, std::string_view text) {
+  constexpr std::array kLevels{Level::kDebug, Level::kInfo, Level::kWarning};
+  log(kLevels.at(raw(severity)), port_.name, "{}", text);
+}
+
+}  // namespace ibpmd::driver

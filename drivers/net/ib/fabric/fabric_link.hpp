@@ -1,0 +1,69 @@
+// Gives IPoIB what it asks of the fabric: answers from the SA, made into handles and attachments.
+#pragma once
+
+#include <deque>
+#include <set>
+
+#include "fabric/send_resources.hpp"
+#include "ibpmd/ipoib/control/interface.hpp"
+#include "ibpmd/mad/engine.hpp"
+
+namespace ibpmd::driver {
+
+class FabricLink final : public ipoib::Link {
+ public:
+  FabricLink(PortParts& port, mad::Engine& engine, CommandThread& commands)
+      : port_{port}, engine_{engine}, commands_{commands} {}
+
+  // Call these before the interface attaches, and after it has detached.
+  void connect(DataPath& path, SendResources& resources, const Gid& gid, PKey pkey);
+  void disconnect();
+
+  // Gives the interface the results that are ready.
+  void report_to(ipoib::Interface& interface, Instant now);
+  // Asks the SA for something whose outcome does not matter, but that a stop should wait for.
+  void submit_farewell(mad::Query<std::monostate> query);
+  [[nodiscard]] bool has_farewells() const noexcept { return farewells_ != 0; }
+
+  void resolve_path(ipoib::RequestId request, const Gid& destination) override;
+  void join(ipoib::RequestId request, const ipoib::JoinRequest& join) override;
+  void stop_receiving(const Gid& mgid) override;
+  void leave(const Gid& mgid, ipoib::JoinState state) override;
+  [[nodiscard]] ipoib::Route route(ipoib::AddressHandle handle, Qpn qpn) override;
+  void release(ipoib::AddressHandle handle) override;
+  [[nodiscard]] bool send(ipoib::Route route, ipoib::EtherType type, ByteView payload,
+                          bool for_application) override;
+  void count(ipoib::Drop reason) override;
+  void notice(ipoib::Severity severity, std::string_view text) override;
+
+ private:
+  // A request of the interface's, from one spell of being connected.
+  struct Ticket {
+    ipoib::RequestId request;
+    std::uint64_t connection;
+  };
+
+  [[nodiscard]] bool is_current(const Ticket& ticket) const noexcept;
+  void on_joined(const Ticket& ticket, const ipoib::JoinRequest& join,
+                 const ipoib::Membership& membership);
+  void finish_join(const Ticket& ticket, ipoib::Membership membership);
+
+  PortParts& port_;
+  mad::Engine& engine_;
+  CommandThread& commands_;
+  DataPath* path_ = nullptr;
+  SendResources* resources_ = nullptr;
+  Gid gid_;
+  PKey pkey_{};
+  std::uint64_t connection_ = 0;
+  unsigned farewells_ = 0;
+
+  std::map<ipoib::RequestId, mad::RequestId> at_sa_;
+  // As they will be once the commands under way have run.
+  std::map<Gid, Lid> attached_;
+  std::optional<QKey> qkey_;
+  std::deque<std::pair<ipoib::RequestId, ipoib::PathResult>> paths_;
+  std::deque<std::pair<ipoib::RequestId, ipoib::JoinResult>> joins_;
+};
+
+}  // namespace ibpmd::driver

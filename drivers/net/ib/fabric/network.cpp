@@ -1,0 +1,206 @@
+#include "fabric/network.hpp"
+
+#include "ibpmd/mad/sa.hpp"
+
+namespace ibpmd::driver {
+namespace {
+
+constexpr std::array kTraps{mad::Trap::kGroupCreated, mad::Trap::kGroupDeleted};
+// From each ring in one step, so that a flood cannot keep the service from its timers.
+constexpr unsigned kRecordsInStep = 2048;
+
+ipoib::Registry& process_registry() {
+  static auto& registry = *new ipoib::Registry;  // Ports may outlive exit()'s destructors.
+  return registry;
+}
+
+}  // namespace
+
+Network::Network(PortParts& port, CommandThread& commands, Guid guid, PKey pkey)
+    : port_{port},
+      commands_{commands},
+      engine_{raw(guid) + port.devargs.ipoib.id},
+      link_{port, engine_, commands} {
+  ipoib::Config config = port.devargs.ipoib;
+  config.port_guid = guid;
+  config.pkey = pkey;
+  interface_ = std::make_unique<ipoib::Interface>(config, link_, process_registry());
+  mad::sa::on_report(engine_, [this](const mad::Notice& notice) {
+    if (!attached_as_ || !notice.generic || std::ranges::count(kTraps, notice.trap) == 0) return;
+    interface_->on_trap(static_cast<ipoib::Trap>(notice.trap), notice.subject(), Clock::now());
+  });
+}
+
+// The callbacks refer to the link, which goes before the engine.
+Network::~Network() { engine_.cancel_all(); }
+
+void Network::move_to_partition(PKey pkey) {
+  ipoib::Config config = interface_->config();
+  if (partition_of(std::exchange(config.pkey, pkey)) == partition_of(pkey)) return;
+  // The application has read its MAC already.
+  const ipoib::Mac mac = interface_->mac();
+  interface_ = std::make_unique<ipoib::Interface>(config, link_, process_registry());
+  interface_->set_mac(mac, Clock::now());
+  interface_->set_promiscuous(promiscuous_);
+  interface_->set_all_multicast(all_multicast_);
+  interface_->set_multicast_macs(multicast_macs_, Clock::now());
+}
+
+void Network::set_mac(ipoib::Mac mac) { interface_->set_mac(mac, Clock::now()); }
+
+void Network::set_promiscuous(bool on) { interface_->set_promiscuous(promiscuous_ = on); }
+
+void Network::set_all_multicast(bool on) { interface_->set_all_multicast(all_multicast_ = on); }
+
+void Network::set_multicast_macs(std::vector<ipoib::Mac> macs) {
+  multicast_macs_ = std::move(macs);
+  interface_->set_multicast_macs(multicast_macs_, Clock::now());
+}
+
+void Network::follow(const hca::OpenPort& port, DataPath* path, bool reregister, Instant now) {
+  const hca::PortStatus& status = port.status;
+  engine_.set_sa_address(mad::sa_address(
+      status.active() ? status.sm_lid : Lid{}, status.sm_sl, status.pkeys,
+      port.identity.requires_grh ? std::optional{status.gid.prefix()} : std::nullopt));
+  if (reregister) engine_.resend_to_sa();
+
+  const bool usable = path != nullptr && path->pkey() && status.active();
+  if (attached_as_ && (!usable || attached_as_->gid != status.gid ||
+                       attached_as_->active_mtu != status.active_mtu)) {
+    detach(now);
+  }
+  if (path != nullptr && path_ == nullptr) {
+    resources_ = std::make_shared<SendResources>(port_, *path, commands_);
+    path_ = path;
+  }
+  if (!usable) return;
+  if (!attached_as_) {
+    attach(port, *path, now);
+  } else if (reregister || attached_as_->lid != status.lid ||
+             attached_as_->sm_lid != status.sm_lid) {
+    attached_as_ = status;
+    interface_->on_subnet_change(status.lid, now);
+    on_subnet_change(port);
+  }
+}
+
+void Network::attach(const hca::OpenPort& port, DataPath& path, Instant now) {
+  const hca::PortStatus& status = port.status;
+  link_.connect(path, *resources_, status.gid, path.pkey()->key);
+  attached_as_ = status;
+  interface_->attach(
+      {status.gid, status.lid, path.receive_qpn(), path.send_qpns(), status.active_mtu}, now);
+  on_subnet_change(port);
+}
+
+void Network::on_subnet_change(const hca::OpenPort& port) {
+  watchdog_.reset();
+  subscribed_ = port.mad->receives_reports();
+  if (!subscribed_) return;
+  for (const mad::Trap trap : kTraps) engine_.submit(mad::sa::subscribe(trap), {});
+}
+
+void Network::detach(Instant now) {
+  if (!attached_as_) return;
+  watchdog_.reset();
+  interface_->detach(now);
+  link_.disconnect();
+  attached_as_.reset();
+  if (!std::exchange(subscribed_, false)) return;
+  for (const mad::Trap trap : kTraps) link_.submit_farewell(mad::sa::unsubscribe(trap));
+}
+
+void Network::drop_data_path(Instant now) {
+  detach(now);
+  own_address_.reset();
+  own_address_lid_ = {};
+  resources_.reset();
+  path_ = nullptr;
+  stalled_ = false;
+}
+
+Instant Network::poll(Instant now, mad::UmadPort& mad, bool readable) {
+  if (readable || now >= engine_.next_deadline()) engine_.poll(now, mad);
+  link_.report_to(*interface_, now);
+  if (path_ != nullptr) take_from_lcores(now);
+  const Instant interface_due = interface_->poll(now);
+  if (path_ != nullptr) {
+    resources_->poll(now);
+    watch(now);
+  }
+  if (now >= engine_.next_deadline()) engine_.poll(now, mad);
+  return std::min(interface_due, engine_.next_deadline());
+}
+
+void Network::take_from_lcores(Instant now) {
+  Handover::Record record;
+  Handover& control = path_->poller().control_datagrams();
+  for (unsigned count = 0; count < kRecordsInStep && control.pop(record); ++count) {
+    if (attached_as_) interface_->on_control(record.view(), record.arrival, now);
+  }
+  const bool drained = take_frames(now);
+  if (!interface_->has_unpublished_routes()) return route_release_.start_over();
+  const Sender::Progress sends = path_->service_sender().reclaim();
+  if (!route_release_.is_due({drained, sends.posted, sends.completed}, now)) return;
+  interface_->on_handover_drained();
+  take_frames(now);  // Any that came just before their route must not wait for the next step.
+}
+
+bool Network::take_frames(Instant now) {
+  Handover::Record record;
+  bool drained = true;
+  for (Handover& handover : path_->handovers()) {
+    unsigned count = 0;
+    for (; count < kRecordsInStep && handover.pop(record); ++count) {
+      interface_->on_outbound(record.view(), now);
+    }
+    drained = drained && count < kRecordsInStep;
+  }
+  return drained;
+}
+
+void Network::acquire_own_address() {
+  const Lid lid = attached_as_->lid;
+  if (std::exchange(own_address_lid_, lid) == lid) return;
+  const auto replace_with = [this](std::optional<ipoib::AddressHandle> handle) {
+    if (const auto old = std::exchange(own_address_, handle)) resources_->release(*old);
+  };
+  replace_with(std::nullopt);
+  resources_->acquire({.dgid = attached_as_->gid, .dlid = lid},
+                      [this, replace_with](const Result<ipoib::AddressHandle>& handle) {
+                        if (handle) return replace_with(*handle);
+                        own_address_lid_ = {};
+                      });
+}
+
+void Network::watch(Instant now) {
+  if (!attached_as_ || !interface_->broadcast_group()) return watchdog_.reset();
+  if (!watchdog_) watchdog_.emplace(port_.devargs.watchdog, is_full_member(path_->pkey()->key));
+  if (!watchdog_->is_due(now)) return;
+  acquire_own_address();
+
+  Sender& sender = path_->service_sender();
+  const Poller& poller = path_->poller();
+  const Sender::Progress sends = sender.reclaim();
+  Watchdog::Observation seen{.receives = poller.completions(),
+                             .service_posted = sends.posted,
+                             .service_completed = sends.completed};
+  using Role = Poller::Role;
+  for (const Role role : {Role::kApplication, Role::kService, Role::kStandIn}) {
+    seen.polls += poller.polls(role);
+  }
+  for (const Counters& queue : port_.snapshot.counted.tx) {
+    seen.refused_bursts += queue[Stat::kTxQueueFull].get();
+    seen.sent += queue[Stat::kTxPackets].get();
+  }
+  const Watchdog::Verdict verdict = watchdog_->check(seen, now);
+  stalled_ = verdict == Watchdog::Verdict::kStalled;
+  if (verdict != Watchdog::Verdict::kSendProbe || !own_address_) return;
+  const auto token = std::bit_cast<std::array<std::uint8_t, 8>>(path_->probe_token());
+  if (sender.send_copy(resources_->route(*own_address_, path_->receive_qpn()),
+                       hca::kExperimentalEtherType, token) == Sender::Outcome::kSent) {
+    watchdog_->on_probe_sent();
+  }
+}
+
+}  // namespace ibpmd::driver

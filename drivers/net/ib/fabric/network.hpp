@@ -1,0 +1,70 @@
+// The port's presence on the subnet: its MAD engine, and its IPoIB interface on the current QPs.
+#pragma once
+
+#include "control/watchdog.hpp"
+#include "fabric/fabric_link.hpp"
+#include "fabric/route_release.hpp"
+
+namespace ibpmd::driver {
+
+// Only the holder of the port's control lock calls it.
+class Network {
+ public:
+  Network(PortParts& port, CommandThread& commands, Guid guid, PKey pkey);
+  ~Network();
+
+  // Only while there is no data path. What the application has set carries over.
+  void move_to_partition(PKey pkey);
+
+  // The application's receive filter.
+  void set_mac(ipoib::Mac mac);
+  void set_promiscuous(bool on);
+  void set_all_multicast(bool on);
+  void set_multicast_macs(std::vector<ipoib::Mac> macs);
+
+  // Follows the port. `path` is null unless there are QPs that fit its state.
+  void follow(const hca::OpenPort& port, DataPath* path, bool reregister, Instant now);
+  // Call it before the data path goes.
+  void drop_data_path(Instant now);
+
+  // Does what is due, and returns when to call again. `readable`: a MAD is waiting.
+  Instant poll(Instant now, mad::UmadPort& mad, bool readable);
+  [[nodiscard]] bool is_stalled() const noexcept { return stalled_; }
+  [[nodiscard]] bool has_farewells() const noexcept { return link_.has_farewells(); }
+
+  [[nodiscard]] ipoib::Interface& interface() const noexcept { return *interface_; }
+  [[nodiscard]] mad::Engine& engine() noexcept { return engine_; }
+
+ private:
+  void attach(const hca::OpenPort& port, DataPath& path, Instant now);
+  void detach(Instant now);
+  void on_subnet_change(const hca::OpenPort& port);
+  void take_from_lcores(Instant now);
+  // False if more are waiting.
+  bool take_frames(Instant now);
+  void acquire_own_address();
+  void watch(Instant now);
+
+  PortParts& port_;
+  CommandThread& commands_;
+  mad::Engine engine_;
+  FabricLink link_;
+  std::unique_ptr<ipoib::Interface> interface_;
+
+  bool promiscuous_ = false;
+  bool all_multicast_ = false;
+  std::vector<ipoib::Mac> multicast_macs_;
+
+  DataPath* path_ = nullptr;
+  std::shared_ptr<SendResources> resources_;
+  std::optional<hca::PortStatus> attached_as_;
+  bool subscribed_ = false;
+  RouteRelease route_release_;
+
+  std::optional<Watchdog> watchdog_;
+  std::optional<ipoib::AddressHandle> own_address_;
+  Lid own_address_lid_{};
+  bool stalled_ = false;
+};
+
+}  // namespace ibpmd::driver

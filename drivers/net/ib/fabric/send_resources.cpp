@@ -1,0 +1,131 @@
+#include "fabric/send_resources.hpp"
+
+#include "log.hpp"
+
+namespace ibpmd::driver {
+namespace {
+
+// Lets the adapter finish the sends that were posted. Far longer than a switch holds a packet.
+constexpr std::chrono::seconds kRetirement{1};
+
+// As Linux has it: within a subnet the SA gives a hop limit of 0.
+bool needs_grh(const Path& path) { return path.hop_limit > 0 || is_multicast(path.dlid); }
+
+// For fork(), libibverbs rounds a region to the size of its pages, once when it is registered and
+// once when it is released. By then the hugepages may be gone, and the two must still agree.
+Extent whole_pages_of(const Extent& extent) {
+  const rte_memseg_list* list = rte_mem_virt2memseg_list(reinterpret_cast<void*>(extent.start));
+  if (list == nullptr) return extent;
+  const std::uintptr_t start = RTE_ALIGN_FLOOR(extent.start, list->page_sz);
+  return {start, RTE_ALIGN_CEIL(extent.start + extent.size, list->page_sz) - start};
+}
+
+}  // namespace
+
+Duration time_to_pin(std::size_t bytes) {
+  constexpr std::size_t kBytesPerMillisecond = 128 * 1024;
+  return std::chrono::milliseconds{bytes / kBytesPerMillisecond};
+}
+
+void SendResources::acquire(const Path& path, Acquired done) {
+  const Key key{path.dlid,      path.sl,         path.rate, path.traffic_class,
+                path.hop_limit, path.flow_label, path.dgid};
+  if (const auto known = by_path_.find(key); known != by_path_.end()) {
+    ++handles_[known->second].references;
+    return done(ipoib::AddressHandle{known->second});
+  }
+  if (free_indices_.empty()) {
+    if (handles_.size() == hca::Addresses::kCapacity) {
+      return done(Error{ENOSPC, "there is no room for another address handle"});
+    }
+    free_indices_.push_back(handles_.size());
+    handles_.emplace_back();
+  }
+  const std::uint32_t index = free_indices_.back();
+  free_indices_.pop_back();
+  commands_.run(
+      "creating an address handle",
+      [=](hca::Adapter& adapter) { return adapter.add_address(index, path, needs_grh(path)); },
+      [alive = weak_from_this(), key, index,
+       done = std::move(done)](Result<hca::AddressView> view) {
+        const auto self = alive.lock();
+        if (!self) return;
+        if (!view) {
+          self->free_indices_.push_back(index);
+          return done(view.error());
+        }
+        self->path_.addresses().set(index, *view);
+        self->handles_[index] = {self->by_path_.emplace(key, index), 1};
+        done(ipoib::AddressHandle{index});
+      });
+}
+
+void SendResources::release(ipoib::AddressHandle handle) {
+  const auto index = static_cast<std::uint32_t>(handle);
+  if (--handles_[index].references != 0) return;
+  by_path_.erase(handles_[index].entry);
+  retired_.push_back({Clock::now(), false, index});
+}
+
+void SendResources::poll(Instant now) {
+  register_missed_memory();
+  const std::uint32_t generation = path_.regions().generation();
+  if (std::exchange(regions_generation_, generation) != generation) {
+    for (const std::uint32_t slot : path_.regions().take_forgotten()) {
+      retired_.push_back({now, true, slot});
+    }
+  }
+  destroy_retired(now);
+}
+
+void SendResources::register_missed_memory() {
+  const auto reservation = path_.regions().reserve_missed();
+  if (!reservation) return;
+  const std::uint32_t slot = reservation->slot;
+  const Extent extent = whole_pages_of(reservation->extent);
+  commands_.run(
+      "registering memory", [=](hca::Adapter& adapter) { return adapter.add_region(slot, extent); },
+      [alive = weak_from_this(), slot](Result<std::uint32_t> lkey) {
+        const auto self = alive.lock();
+        if (!self) return;
+        if (!lkey) {
+          log(Level::kWarning, self->port_.name, "packets are copied: {}", lkey.error().message);
+        }
+        self->path_.regions().publish(slot, lkey ? std::optional{*lkey} : std::nullopt);
+        --self->regions_generation_;  // The memory may have gone meanwhile, so look again.
+      },
+      time_to_pin(extent.size));
+}
+
+void SendResources::destroy_retired(Instant now) {
+  if (retired_.empty()) return;
+  if (retired_.front().when > grace_covers_) {
+    if (retired_.front().when > now - kRetirement) return;
+    grace_covers_ = now - kRetirement;
+    queues_in_grace_ = (1U << port_.run.tx_queues) - 1;
+  }
+  // A thread that was preempted in a burst can hold a route for any length of time.
+  for (unsigned index = 0; index < port_.run.tx_queues; ++index) {
+    if (port_.queues.tx[index]->gate.is_empty()) queues_in_grace_ &= ~(1U << index);
+  }
+  while (queues_in_grace_ == 0 && !retired_.empty() && retired_.front().when <= grace_covers_) {
+    destroy(retired_.front());
+    retired_.pop_front();
+  }
+}
+
+// Commands run in order, so the index can be given out again at once.
+void SendResources::destroy(const Retired& retired) {
+  const std::uint32_t index = retired.index;
+  if (retired.is_region) {
+    commands_.run("deregistering memory",
+                  [=](hca::Adapter& adapter) { adapter.remove_region(index); });
+    path_.regions().release(index);
+  } else {
+    commands_.run("destroying an address handle",
+                  [=](hca::Adapter& adapter) { adapter.remove_address(index); });
+    free_indices_.push_back(index);
+  }
+}
+
+}  // namespace ibpmd::driver

@@ -1,0 +1,67 @@
+// The address handles and memory keys that sends refer to, made and destroyed while bursts run.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <map>
+
+#include "data_path.hpp"
+#include "hca/command_thread.hpp"
+
+namespace ibpmd::driver {
+
+// What to add to the deadline of a command that pins so much memory.
+[[nodiscard]] Duration time_to_pin(std::size_t bytes);
+
+// Made with shared_ptr: it ends with its data path, and commands under way then find it gone.
+class SendResources : public std::enable_shared_from_this<SendResources> {
+ public:
+  using Acquired = std::function<void(Result<ipoib::AddressHandle>)>;
+
+  SendResources(PortParts& port, DataPath& path, CommandThread& commands)
+      : port_{port}, path_{path}, commands_{commands} {}
+
+  // Gives one reference to the handle for a path: at once if there is one, else after a command.
+  void acquire(const Path& path, Acquired done);
+  void release(ipoib::AddressHandle handle);
+  [[nodiscard]] ipoib::Route route(ipoib::AddressHandle handle, Qpn qpn) const noexcept {
+    return path_.addresses().route(static_cast<std::uint32_t>(handle), qpn);
+  }
+
+  // Registers memory that a send has missed, and destroys what no send can still be using.
+  void poll(Instant now);
+
+ private:
+  // All that an address handle is made from.
+  using Key =
+      std::tuple<Lid, std::uint8_t, std::uint8_t, std::uint8_t, std::uint8_t, std::uint32_t, Gid>;
+  struct Handle {
+    std::multimap<Key, std::uint32_t>::iterator entry;
+    std::uint32_t references = 0;
+  };
+  struct Retired {
+    Instant when;
+    bool is_region;
+    std::uint32_t index;
+  };
+
+  void register_missed_memory();
+  void destroy_retired(Instant now);
+  void destroy(const Retired& retired);
+
+  PortParts& port_;
+  DataPath& path_;
+  CommandThread& commands_;
+  std::multimap<Key, std::uint32_t> by_path_;
+  std::vector<Handle> handles_;
+  std::vector<std::uint32_t> free_indices_;
+  std::uint32_t regions_generation_ = 0;
+
+  std::deque<Retired> retired_;
+  // What was retired before this may go, once the queues in the mask have been seen to leave a
+  // burst.
+  Instant grace_covers_{};
+  std::uint32_t queues_in_grace_ = 0;
+};
+
+}  // namespace ibpmd::driver

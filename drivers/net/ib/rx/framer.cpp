@@ -1,0 +1,70 @@
+#include "rx/framer.hpp"
+
+#include "memory/memory_map.hpp"
+
+namespace ibpmd::driver {
+
+Framer::Framer(const ipoib::FastPath& translator, rte_mempool* pool, std::uint16_t port_id,
+               bool no_chains, Counters& counters) noexcept
+    : translator_{&translator},
+      counters_{&counters},
+      datagram_offset_{buffer_offset_of(pool) + kDatagramOffset},
+      first_room_{first_room_of(pool)},
+      finds_buffers_{!has_pinned_buffers(pool)},
+      no_chains_{no_chains} {
+  rte_mbuf model{};
+  model.data_off = kFrameOffset;
+  rte_mbuf_refcnt_set(&model, 1);
+  model.nb_segs = 1;
+  model.port = port_id;
+  rearm_ = U64x2{load<std::uint64_t>(&model.data_off),
+                 has_pinned_buffers(pool) ? RTE_MBUF_F_EXTERNAL : 0};
+}
+
+[[gnu::noinline]] unsigned Framer::frame_any(std::span<const Notice> notices,
+                                             rte_mbuf** frames) const noexcept {
+  unsigned count = 0;
+  std::uint64_t bytes = 0;
+  for (std::size_t index = 0; index < notices.size(); ++index) {
+    if (index + kPrefetchDistance < notices.size()) {
+      rte_mbuf* const& ahead = notices[index + kPrefetchDistance].mbuf;
+      finds_buffers_ ? prefetch<1>(&ahead, datagram_offset_) : prefetch_headers(datagram_in(ahead));
+    }
+    if (!frame_one(notices[index])) continue;
+    frames[count++] = notices[index].mbuf;
+    bytes += notices[index].mbuf->pkt_len;
+  }
+  (*counters_)[Stat::kRxPackets].add(count);
+  (*counters_)[Stat::kRxBytes].add(bytes);
+  return count;
+}
+
+inline bool Framer::frame_one(const Notice& notice) const noexcept {
+  rte_mbuf* const mbuf = notice.mbuf;
+  const hca::Completion completion = notice.completion();
+  const std::uint32_t contiguous = std::min(completion.length, first_room_);
+  std::uint8_t* const datagram = datagram_in(mbuf);
+  const ipoib::Inbound frame =
+      translator_->inbound(datagram, completion.length - kGrhSize, contiguous - kGrhSize,
+                           {completion.slid, completion.has_grh, notice.source()});
+  if (frame.length == 0) {
+    counters_->drop_inbound(frame.reason);
+    rte_pktmbuf_free(notice.discarded());
+    return false;
+  }
+
+  const std::uint8_t* const ether_type = datagram - ipoib::kFrameLead + ipoib::kEtherTypeAt;
+  std::uint32_t type = kIpv4Type;
+  if (!ipoib::holds_be16(ether_type, RTE_ETHER_TYPE_IPV4)) {
+    type = ipoib::holds_be16(ether_type, RTE_ETHER_TYPE_ARP) ? RTE_PTYPE_L2_ETHER_ARP : kIpv6Type;
+  }
+  const std::uint16_t segments = mbuf->nb_segs;
+  describe(mbuf, type, frame.length, notice.rss());
+  if (contiguous != completion.length) {
+    mbuf->nb_segs = segments;
+    mbuf->data_len = static_cast<std::uint16_t>(contiguous - kCompletionExcess);
+  }
+  return true;
+}
+
+}  // namespace ibpmd::driver

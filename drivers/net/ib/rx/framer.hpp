@@ -1,0 +1,223 @@
+// Turns received datagrams into Ethernet frames, in place, and fills in their mbufs.
+#pragma once
+
+#include "counters.hpp"
+#include "ibpmd/ipoib/fast/four_at_once.hpp"
+#include "rx/descriptor.hpp"
+#include "simd.hpp"
+
+namespace ibpmd::driver {
+
+// A queue's counterpart of a ring's Completions.
+struct NoticeList {
+  [[nodiscard, gnu::always_inline]] hca::Completion one(std::size_t index) const noexcept {
+    return notices[index].completion();
+  }
+  [[nodiscard, gnu::always_inline]] hca::FourCompletions four(std::size_t first) const noexcept {
+    const U32x4 facts = hashes_and_facts(first)[1];
+    return {facts & kEach<Notice::kLength>, facts >> Notice::kSlidShift,
+            facts & kEach<Notice::kHasGrh>};
+  }
+  [[nodiscard, gnu::always_inline]] std::array<U32x4, 2> hashes_and_facts(
+      std::size_t first) const noexcept {
+    return word_pairs_at(four_of([&](int lane) { return notices + first + lane; }),
+                         offsetof(Notice, hash));
+  }
+
+  const Notice* notices;
+};
+
+// One for each receive queue, whose packets and bytes it counts.
+class Framer {
+ public:
+  Framer() = default;
+  // `no_chains`: see RunConfig.
+  Framer(const ipoib::FastPath& translator, rte_mempool* pool, std::uint16_t port_id,
+         bool no_chains, Counters& counters) noexcept;
+
+  // Whether each buffer lies just after its mbuf. If not, only frame_any() may be called.
+  [[nodiscard]] bool finds_buffers() const noexcept { return finds_buffers_; }
+
+  // The first few of a burst. frame_plain() prefetches the others as it goes.
+  [[gnu::always_inline]] void prefetch_first(rte_mbuf* const* mbufs,
+                                             std::size_t count) const noexcept {
+    const std::size_t offset = datagram_offset_;
+    if (count >= kPrefetchDistance) return prefetch<kPrefetchDistance>(mbufs, offset);
+    for (std::size_t index = 0; index < count; ++index) prefetch<1>(mbufs + index, offset);
+  }
+
+  // Goes up to the first datagram that is not plain unicast IP in one mbuf, and returns its index.
+  // `arrivals` is a ring's Completions, or a NoticeList.
+  template <Simd Level, class Arrivals>
+  [[gnu::always_inline]] std::size_t frame_plain(rte_mbuf* const* mbufs, std::size_t count,
+                                                 const Arrivals arrivals) const noexcept {
+    std::size_t done = 0;
+    if constexpr (Level != Simd::kPortable) {
+      if (count >= 4) {
+        done = with_simd<Level>(
+            [this, mbufs, count, arrivals](auto) { return frame_fours(mbufs, count, arrivals); });
+      }
+    }
+    if (done != count) {
+      done = with_simd<Level>([this, mbufs, done, count, arrivals](auto) {
+        return frame_singly(mbufs, done, count, arrivals);
+      });
+    }
+    (*counters_)[Stat::kRxPackets].add(done);
+    return done;
+  }
+
+  // The same for a burst of one, without the calls.
+  template <class Arrivals>
+  [[gnu::always_inline]] std::size_t frame_if_plain(rte_mbuf* const* mbuf,
+                                                    const Arrivals arrivals) const noexcept {
+    if (frame_singly(mbuf, 0, 1, arrivals) == 0) [[unlikely]] {
+      return 0;
+    }
+    (*counters_)[Stat::kRxPackets].add();
+    return 1;
+  }
+
+  // Takes any datagrams at all. Returns how many became frames; the rest are counted and freed.
+  [[nodiscard]] unsigned frame_any(std::span<const Notice> notices,
+                                   rte_mbuf** frames) const noexcept;
+
+ private:
+  static constexpr std::uint32_t kIpv4Type = RTE_PTYPE_L2_ETHER | RTE_PTYPE_L3_IPV4_EXT_UNKNOWN;
+  static constexpr std::uint32_t kIpv6Type = RTE_PTYPE_L2_ETHER | RTE_PTYPE_L3_IPV6_EXT_UNKNOWN;
+
+  // Sending reads an mbuf's second line too, unless there are no chains.
+  template <std::size_t Count>
+  [[gnu::always_inline]] void prefetch(rte_mbuf* const* mbufs, std::size_t offset) const noexcept {
+#pragma GCC unroll 8
+    for (std::size_t index = 0; index < Count; ++index) {
+      prefetch_headers(byte_at(mbufs[index], offset));
+      __builtin_prefetch(mbufs[index]);
+    }
+    if (!no_chains_) {
+#pragma GCC unroll 8
+      for (std::size_t index = 0; index < Count; ++index) {
+        __builtin_prefetch(byte_at(mbufs[index], RTE_CACHE_LINE_MIN_SIZE));
+      }
+    }
+  }
+
+  template <class Arrivals>
+  static constexpr bool kHasHashes = std::is_same_v<Arrivals, NoticeList>;
+
+  // Only IPv4.
+  template <class Arrivals>
+  [[gnu::always_inline]] std::size_t frame_fours(rte_mbuf* const* mbufs, std::size_t count,
+                                                 const Arrivals arrivals) const noexcept {
+    const ipoib::FastPath& translator = *translator_;
+    const std::size_t offset = datagram_offset_;
+    const U32x4 longest = in_each_lane(first_room_);
+    const U64x2 rearm = rearm_;
+    U32x4 bytes{};
+    std::size_t index = 0;
+    for (; index + 4 <= count; index += 4) {
+      if (index + kPrefetchDistance + 4 <= count) {
+        prefetch<4>(mbufs + index + kPrefetchDistance, offset);
+      }
+      const hca::FourCompletions completions = arrivals.four(index);
+      const auto datagrams = four_of(
+          [&](int lane) { return reinterpret_cast<std::uint8_t*>(mbufs[index + lane]) + offset; });
+      if (!ipoib::FourAtOnce::inbound(
+              translator, datagrams,
+              completions.lengths - kEach<kGrhSize + ipoib::kIpoibHeaderSize>, completions.slids,
+              completions.grh_flags, where_greater(completions.lengths, longest))) [[unlikely]] {
+        break;
+      }
+      const U32x4 lengths = completions.lengths - kEach<kCompletionExcess>;
+      U32x4 hashes{};
+      U32x4 flags{};
+      if constexpr (kHasHashes<Arrivals>) {
+        const auto both = arrivals.hashes_and_facts(index);
+        hashes = both[0];
+        flags = (both[1] & kEach<Notice::kHashed>) /
+                (Notice::kHashed / std::uint32_t{RTE_MBUF_F_RX_RSS_HASH});
+      }
+      describe_four(mbufs + index, rearm, flags, lengths, hashes);
+      bytes += lengths;
+    }
+    (*counters_)[Stat::kRxBytes].add(sum_of(bytes));
+    return index;
+  }
+
+  template <class Arrivals>
+  [[gnu::always_inline]] std::size_t frame_singly(rte_mbuf* const* mbufs, std::size_t index,
+                                                  std::size_t count,
+                                                  const Arrivals arrivals) const noexcept {
+    const ipoib::FastPath& translator = *translator_;
+    const std::size_t offset = datagram_offset_;
+    std::uint64_t bytes = 0;
+    do {
+      if (index + kPrefetchDistance < count) prefetch<1>(mbufs + index + kPrefetchDistance, offset);
+      rte_mbuf* const mbuf = mbufs[index];
+      std::uint8_t* const datagram = reinterpret_cast<std::uint8_t*>(mbuf) + offset;
+      const hca::Completion completion = arrivals.one(index);
+      if (completion.length > first_room_ ||
+          !translator.inbound_at_once(datagram, completion.length - kGrhSize, completion.slid,
+                                      completion.has_grh)) [[unlikely]] {
+        break;
+      }
+      Rss::Hash hash;
+      if constexpr (kHasHashes<Arrivals>) hash = arrivals.notices[index].rss();
+      const std::uint8_t* const ether_type = datagram - ipoib::kFrameLead + ipoib::kEtherTypeAt;
+      describe(mbuf, ipoib::holds_be16(ether_type, RTE_ETHER_TYPE_IPV4) ? kIpv4Type : kIpv6Type,
+               completion.length - kCompletionExcess, hash);
+      bytes += completion.length - kCompletionExcess;
+    } while (++index != count);
+    (*counters_)[Stat::kRxBytes].add(bytes);
+    return index;
+  }
+
+  // Fills in an mbuf of one segment, from `data_off` to the hash.
+  [[gnu::always_inline]] void describe(rte_mbuf* mbuf, std::uint32_t type, std::uint32_t length,
+                                       Rss::Hash hash) const noexcept {
+    static_assert(offsetof(rte_mbuf, ol_flags) == offsetof(rte_mbuf, data_off) + 8);
+    store(reinterpret_cast<std::uint8_t*>(mbuf) + offsetof(rte_mbuf, data_off),
+          rearm_ | U64x2{0, hash.valid * RTE_MBUF_F_RX_RSS_HASH});
+    mbuf->packet_type = type;
+    mbuf->pkt_len = length;
+    mbuf->data_len = static_cast<std::uint16_t>(length);
+    mbuf->vlan_tci = 0;
+    mbuf->hash.rss = hash.value;
+  }
+
+  // The same for four of IPv4, in two stores each. For little-endian processors.
+  [[gnu::always_inline]] static void describe_four(rte_mbuf* const* mbufs, U64x2 rearm, U32x4 flags,
+                                                   U32x4 lengths, U32x4 hashes) noexcept {
+    static_assert(offsetof(rte_mbuf, pkt_len) == offsetof(rte_mbuf, packet_type) + 4 &&
+                  offsetof(rte_mbuf, data_len) == offsetof(rte_mbuf, packet_type) + 8 &&
+                  offsetof(rte_mbuf, hash) == offsetof(rte_mbuf, packet_type) + 12);
+    const auto describe_two = [&]<int Lane>() {
+      const auto pairs = [](U32x4 left, U32x4 right) {
+        return std::bit_cast<U64x2>(shuffle<Lane, Lane + 4, Lane + 1, Lane + 5>(left, right));
+      };
+      const U64x2 starts = pairs(kEach<kIpv4Type>, lengths);
+      const U64x2 ends = pairs(lengths, hashes);
+      const U64x2 all_flags = pairs(flags, U32x4{});
+      auto* const first = reinterpret_cast<std::uint8_t*>(mbufs[Lane]);
+      auto* const second = reinterpret_cast<std::uint8_t*>(mbufs[Lane + 1]);
+      store(first + offsetof(rte_mbuf, data_off), rearm | shuffle<0, 2>(U64x2{}, all_flags));
+      store(first + offsetof(rte_mbuf, packet_type), shuffle<0, 2>(starts, ends));
+      store(second + offsetof(rte_mbuf, data_off), rearm | shuffle<1, 3>(U64x2{}, all_flags));
+      store(second + offsetof(rte_mbuf, packet_type), shuffle<1, 3>(starts, ends));
+    };
+    describe_two.template operator()<0>();
+    describe_two.template operator()<2>();
+  }
+
+  [[nodiscard]] bool frame_one(const Notice& notice) const noexcept;
+
+  U64x2 rearm_{};  // The fields from data_off to ol_flags.
+  const ipoib::FastPath* translator_ = nullptr;
+  Counters* counters_ = nullptr;
+  std::size_t datagram_offset_ = 0;
+  std::uint32_t first_room_ = 0;
+  bool finds_buffers_ = false;
+  bool no_chains_ = false;
+};
+
+}  // namespace ibpmd::driver

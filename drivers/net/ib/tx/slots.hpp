@@ -1,0 +1,95 @@
+// What each entry of a send ring holds until it completes: an mbuf, or space in the copy buffer.
+#pragma once
+
+#include "counters.hpp"
+#include "memory/dpdk_memory.hpp"
+#include "memory/quarantine.hpp"
+#include "simd.hpp"
+#include "tx/copy_buffer.hpp"
+
+namespace ibpmd::driver {
+
+// A plain mbuf (see PlainMbufs) of the current pool stays plain while we hold it, so runs of them
+// go back to the pool without being touched again.
+class SendSlots {
+ public:
+  SendSlots(int node, std::uint32_t entries)
+      : mbufs_{make_array<rte_mbuf*>(node, entries)},
+        copy_ends_{make_array<CopyBuffer::Mark>(node, entries)},
+        mask_{entries - 1} {}
+
+  [[nodiscard]] std::uint32_t entries() const noexcept { return mask_ + 1; }
+  // Entries before this one are free.
+  [[nodiscard]] std::uint32_t oldest() const noexcept { return oldest_; }
+  [[nodiscard]] std::uint64_t mbufs_held() const noexcept { return held_.get(); }
+
+  void set_plain_pool(rte_mempool* pool, std::uint32_t next_entry) noexcept {
+    if (std::exchange(pool_, pool) != pool) plain_from_ = next_entry;
+  }
+
+  [[nodiscard]] std::uint32_t entries_before_wrap(std::uint32_t entry) const noexcept {
+    return entries() - (entry & mask_);
+  }
+
+  // They must not wrap.
+  template <Simd Level>
+  [[gnu::always_inline]] void hold_plain(std::uint32_t first, rte_mbuf* const* mbufs,
+                                         std::uint32_t count) noexcept {
+    copy_pointers<Level>(&mbufs_[first & mask_], mbufs, count);
+    held_.add(count);
+  }
+
+  void hold_chain(std::uint32_t entry, rte_mbuf* chain) noexcept {
+    mbufs_[entry & mask_] = chain;
+    plain_from_ = entry + 1;
+    held_.add(chain->nb_segs);
+  }
+
+  void hold_copy(std::uint32_t entry, const CopyBuffer& copies) noexcept {
+    mbufs_[entry & mask_] = nullptr;
+    copy_ends_[entry & mask_] = copies.mark();
+    plain_from_ = entry + 1;
+  }
+
+  // Frees the entries before `end`, but no more than `most` packets. Returns how many those were.
+  [[gnu::noinline]] std::uint32_t release(std::uint32_t end, std::uint32_t most,
+                                          CopyBuffer& copies) noexcept {
+    std::uint32_t packets = 0;
+    std::uint64_t segments = 0;
+    for (; oldest_ != end && oldest_ != plain_from_ && packets < most; ++oldest_) {
+      if (rte_mbuf* chain = mbufs_[oldest_ & mask_]) {
+        ++packets;
+        segments += chain->nb_segs;
+        rte_pktmbuf_free(chain);
+      } else {
+        copies.release_until(copy_ends_[oldest_ & mask_]);
+      }
+    }
+    while (oldest_ != end && packets < most) {
+      const std::uint32_t at = oldest_ & mask_;
+      const std::uint32_t count = std::min({end - oldest_, entries() - at, most - packets});
+      rte_mempool_put_bulk(pool_, reinterpret_cast<void**>(&mbufs_[at]), count);
+      packets += count;
+      segments += count;
+      plain_from_ = oldest_ += count;
+    }
+    held_.set(held_.get() - segments);
+    return packets;
+  }
+
+  void surrender(std::uint32_t end, Quarantine& quarantine) noexcept {
+    for (; oldest_ != end; ++oldest_) quarantine.add(mbufs_[oldest_ & mask_]);
+    held_.set(0);
+  }
+
+ private:
+  const DpdkArray<rte_mbuf*> mbufs_;
+  const DpdkArray<CopyBuffer::Mark> copy_ends_;
+  rte_mempool* pool_ = nullptr;
+  Counter held_;
+  const std::uint32_t mask_;
+  std::uint32_t oldest_ = 0;
+  std::uint32_t plain_from_ = 0;  // Every entry from here on holds a plain mbuf.
+};
+
+}  // namespace ibpmd::driver

@@ -1,0 +1,85 @@
+// What the parts of an Interface share.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <array>
+#include <optional>
+
+#include "ibpmd/base/backoff.hpp"
+#include "ibpmd/ipoib/fast/fast_path.hpp"
+#include "ibpmd/ipoib/partition.hpp"
+
+namespace ibpmd::ipoib {
+
+using namespace std::chrono_literals;
+
+// Each has its own allowance of log lines, so that a flood of one does not hide another.
+enum class Topic : std::uint8_t { link, joined, join_failed, resolved, unresolved, conflict, full };
+
+// Something to send, without its link header.
+struct Datagram {
+  EtherType type{};
+  ByteView payload;
+  bool own = false;  // Made by the driver, so its loss is not one of the application's.
+};
+
+struct Context {
+  // How soon to try again when the link's send queue is full.
+  static constexpr Duration kCongestionPause = 200us;
+  // Timers that one part handles in one poll.
+  static constexpr unsigned kPollBudget = 256;
+
+  Context(const Config& configuration, Link& beneath, Registry& registry)
+      : config{configuration},
+        link{beneath},
+        partition{registry.partition(config.pkey)},
+        fast{std::make_unique<FastPath>(config, *partition)},
+        jitter{raw(default_mac(config.port_guid, config.pkey, config.id))} {}
+
+  [[nodiscard]] RequestId new_request() noexcept { return RequestId{++requests}; }
+  [[nodiscard]] bool is_up() const noexcept { return link_mtu != 0; }
+  [[nodiscard]] LinkAddress own_address() const { return {attachment.receive_qpn, attachment.gid}; }
+
+  void drop(const Datagram& datagram, Drop reason) {
+    if (!datagram.own) link.count(reason);
+  }
+
+  // False if it must wait for room in the send queue.
+  [[nodiscard]] bool transmit(const Datagram& datagram, Route route, std::uint32_t limit) {
+    if (datagram.payload.size() > limit) {
+      drop(datagram, Drop::over_path_mtu);
+      return true;
+    }
+    const bool sent = link.send(route, datagram.type, datagram.payload, !datagram.own);
+    congested |= !sent;
+    return sent;
+  }
+
+  // Eight lines at once, then one in ten seconds.
+  template <class... Args>
+  void notice(Topic topic, Severity severity, fmt::format_string<Args...> format, Args&&... args) {
+    constexpr Duration kInterval = 10s;
+    Instant& spent_until = notices_spent_until[raw(topic)];
+    if (spent_until > now + 7 * kInterval) return;
+    spent_until = std::max(spent_until, now) + kInterval;
+    link.notice(severity, fmt::format(format, std::forward<Args>(args)...));
+  }
+
+  Config config;
+  Link& link;
+  const std::shared_ptr<Partition> partition;
+  const std::unique_ptr<FastPath> fast;
+  Jitter jitter;
+  Instant now;
+  Attachment attachment;  // The latest, also after a detach.
+  bool attached = false;
+  std::uint32_t link_mtu = 0;  // Zero while the link is down.
+  bool congested = false;      // A send was refused since this poll began.
+  bool sa_away = false;        // The last request to end had no answer.
+  std::size_t backlog_bytes = 0;
+  std::uint64_t requests = 0;
+  std::array<Instant, raw(Topic::full) + 1> notices_spent_until{};
+};
+
+}  // namespace ibpmd::ipoib

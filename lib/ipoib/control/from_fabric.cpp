@@ -1,0 +1,122 @@
+#include "ibpmd/ipoib/control/translator.hpp"
+#include "ibpmd/ipoib/wire/arp.hpp"
+
+namespace ibpmd::ipoib {
+
+// Nothing is counted here: the fast path sees the same datagram, and counts it.
+void Translator::from_fabric(ByteView datagram, Arrival arrival) {
+  if (!context_.attached || datagram.size() < kIpoibHeaderSize || !is_unicast(arrival.slid)) return;
+  if (arrival.slid == context_.attachment.lid && context_.fast->is_own_qp(arrival.source_qpn)) {
+    return;
+  }
+  const EtherType type{load_be<std::uint16_t>(datagram.data())};
+  const ByteView payload = datagram.subspan(kIpoibHeaderSize);
+  if (type == EtherType::arp) return on_arp(payload, arrival.slid);
+  IpPacket packet;
+  if (packet.parse(type, payload.data(), payload.size()) || !packet.is_nd()) return;
+  if (const auto message = NdMessage::parse(packet, Medium::infiniband)) {
+    on_nd(*message, arrival.slid);
+  }
+}
+
+bool Translator::is_peer(const LinkAddress& address) const {
+  // QPs 0 and 1 are for management.
+  return raw(address.qpn) > 1 && address.qpn != kMulticastQpn && !address.gid.is_multicast() &&
+         address.gid != Gid{} && address != context_.own_address();
+}
+
+bool Translator::is_answered(const IpAddress& address) const {
+  const Claim* const claim = claims_.find(address);
+  return claim && claim->is_answered() && context_.is_up();
+}
+
+void Translator::on_arp(ByteView payload, Lid slid) {
+  const auto arp = IpoibArp::parse(payload);
+  if (!arp || !is_peer(arp->sender_hardware)) return;
+  const LinkAddress& peer = arp->sender_hardware;
+  const LinkAddress own = context_.own_address();
+  if (arp->sender == arp->target) groups_.recheck_all();
+  const bool is_probe = arp->sender.is_unspecified();
+  if (is_probe) {
+    neighbours_.learn_stranger(peer, slid);
+  } else {
+    const bool objection =
+        !arp->is_request() && arp->sender == arp->target && arp->target_hardware == own;
+    if (!claims_.yield(arp->sender, peer, !objection)) return;
+    neighbours_.learn(arp->sender, peer, slid);
+    if (arp->target_hardware == own) neighbours_.note_acknowledged(arp->sender);
+  }
+  if (!arp->is_request() || !is_answered(arp->target)) return;
+
+  const auto reply = IpoibArp{ArpOperation::reply, own, arp->target, peer, arp->sender}.to_bytes();
+  const Datagram datagram{EtherType::arp, reply, true};
+  Neighbour* const asker = is_probe ? neighbours_.find(stranger_mac(context_.config.pkey, slid))
+                                    : neighbours_.find(arp->sender);
+  if (asker) {
+    neighbours_.send(*asker, datagram);
+  } else {
+    groups_.send(IpAddress::ipv4(UINT32_MAX), datagram);
+  }
+}
+
+void Translator::on_nd(const NdMessage& message, Lid slid) {
+  const IpAddress& subject = message.subject;
+  const auto link_address = message.link_address();
+  if (link_address && !is_peer(*link_address)) return;
+  const bool is_advertisement = message.type == NdType::advertisement;
+  if (is_advertisement && (message.flags & kNdSolicited) == 0) groups_.recheck_all();
+  const bool is_hearsay = message.type == NdType::redirect;
+  Neighbour* const known = neighbours_.find(subject);
+  const bool heard_before = known && known->peer;
+  if (link_address) {
+    const bool overrides = !is_advertisement || (message.flags & kNdOverride) != 0;
+    if (is_hearsay ? claims_.find(subject) != nullptr
+                   : !claims_.yield(subject, *link_address, overrides)) {
+      return;
+    }
+    if (overrides || !heard_before || known->link_address() == *link_address) {
+      neighbours_.learn(subject, *link_address, is_hearsay ? Lid{} : slid);
+    }
+  } else if (heard_before && (message.flags & kNdSolicited) != 0) {
+    neighbours_.confirm(*known, slid);
+  }
+  if ((message.flags & kNdSolicited) != 0) neighbours_.note_acknowledged(subject);
+  if (message.type != NdType::solicitation || !is_answered(message.target)) return;
+
+  // One who has no address yet hears of the duplicate along with everyone else.
+  const bool probing = subject.is_unspecified();
+  const IpAddress destination = probing ? all_nodes(Family::ipv6) : subject;
+  const std::uint8_t flags = kNdOverride | (probing ? 0 : kNdSolicited) |
+                             (claims_.find(message.target)->router ? kNdRouter : 0);
+  const Bytes reply = make_nd(NdType::advertisement, flags, message.target, destination,
+                              message.target, context_.own_address());
+  const Datagram datagram{EtherType::ipv6, reply, true};
+  if (probing) {
+    groups_.send(destination, datagram);
+  } else if (const auto reason = send_to(nullptr, destination, datagram)) {
+    context_.drop(datagram, *reason);
+  }
+}
+
+void Translator::solicit(const IpAddress& target, std::optional<Route> route, unsigned attempt) {
+  const LinkAddress own = context_.own_address();
+  const IpAddress source = claims_.source_for(target, attempt);
+  IpAddress group = target;
+  Bytes packet;
+  if (target.is_ipv4()) {
+    const auto arp = IpoibArp{ArpOperation::request, own, source, {}, target}.to_bytes();
+    packet.assign(arp.begin(), arp.end());
+  } else {
+    group = solicited_node(target);
+    packet = make_nd(NdType::solicitation, 0, source, route ? target : group, target, own);
+    if (!route) groups_.recheck(group);
+    // Silence may only mean that the subnet has run out of groups.
+    if (attempt >= 2) group = all_nodes(Family::ipv6);
+  }
+  const Datagram datagram{target.is_ipv4() ? EtherType::arp : EtherType::ipv6, packet, true};
+  if (!route || !context_.transmit(datagram, *route, context_.link_mtu)) {
+    groups_.send(group, datagram);
+  }
+}
+
+}  // namespace ibpmd::ipoib

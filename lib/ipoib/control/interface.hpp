@@ -1,0 +1,117 @@
+// One IPoIB interface that looks like Ethernet: all of its slow state and policy.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "ibpmd/base/time.hpp"
+#include "ibpmd/ipoib/config.hpp"
+#include "ibpmd/ipoib/fast/fast_path.hpp"
+#include "ibpmd/ipoib/link.hpp"
+#include "ibpmd/ipoib/registry.hpp"
+
+namespace ibpmd::ipoib {
+
+struct NeighbourInfo {
+  Mac mac{};
+  IpAddress address;         // Unspecified for a sender that is known only by its LID.
+  std::string_view state;    // "resolving", "known" (no path yet), "reachable" or "probing".
+  LinkAddress link_address;  // Zero while resolving, like the LID.
+  Lid lid{};
+  std::uint32_t mtu = 0;    // The path's IP MTU, or 0.
+  Duration age{};           // Since it was last heard from.
+  std::size_t waiting = 0;  // Packets in its backlog.
+};
+
+struct GroupInfo {
+  Gid mgid;
+  IpAddress address;  // The first that was mapped to it; 255.255.255.255 for broadcast.
+  JoinState join_state = JoinState::full;
+  std::string_view state;  // "joining", "joined", "absent", "refused" or "exhausted".
+  Lid mlid{};
+};
+
+struct ClaimInfo {
+  IpAddress address;
+  Mac mac{};
+  bool answered = false;  // By the driver, as opposed to the application.
+};
+
+// The SM's traps, by their numbers.
+enum class Trap : std::uint8_t { port_up = 64, port_down, group_created, group_deleted };
+
+// One thread at a time may use it; only fast_path() is for all. Call poll() after any batch of
+// other calls: they may leave work for it, and move its deadline.
+class Interface {
+ public:
+  Interface(const Config& config, Link& link, Registry& registry);
+  // Does not call the link. Detach first, to give its handles back.
+  ~Interface();
+
+  // The same object for as long as the interface lives.
+  [[nodiscard]] const FastPath& fast_path() const noexcept;
+
+  // These hold across detach() and attach(). The MAC starts as default_mac().
+  void set_mac(Mac mac, Instant now);
+  void set_promiscuous(bool on);
+  void set_all_multicast(bool on);
+  void set_multicast_macs(std::span<const Mac> macs, Instant now);
+
+  // Like the configuration's own, which config() then shows. Adding what is there does nothing.
+  Status add_address(const IpPrefix& prefix, Instant now);
+  Status remove_address(const IpPrefix& prefix, Instant now);
+  Status join_group(const IpAddress& group, Instant now);
+  Status leave_group(const IpAddress& group, Instant now);
+  [[nodiscard]] const Config& config() const noexcept;
+
+  // The port is active, has the P_Key, and the QPs are ready. Joins the groups, then announces the
+  // claims. If it is attached already, it detaches first.
+  void attach(const Attachment& attachment, Instant now);
+  // The port is down or stopped, the P_Key is gone or the adapter is being reset. No handle
+  // survives: routes are withdrawn, handles released, groups given to stop_receiving() (and to
+  // leave(), if that is configured), waiting packets counted and requests forgotten. Neighbours'
+  // link addresses, claims and the list of wanted groups stay.
+  void detach(Instant now);
+  // A new or restarted SM, a request to reregister, or a new LID; `lid` is the current one.
+  // Routes stay in use while groups and paths are asked for again.
+  void on_subnet_change(Lid lid, Instant now);
+  // Optional: traps only speed things up.
+  void on_trap(Trap trap, const Gid& gid, Instant now);
+
+  // A copy of a datagram that is_control(), from its IPoIB header on. Give these before the
+  // outbound frames of the same round, which may be answers to them.
+  void on_control(ByteView datagram, Arrival arrival, Instant now);
+  // A whole Ethernet frame. Any frame will do, so a queue may keep its order by handing over
+  // everything while earlier frames of its own are still on their way here. Each ends in one
+  // Link::send() or one Link::count().
+  void on_outbound(ByteView frame, Instant now);
+  // Every frame that was handed over has been given to on_outbound(). Only now do new routes reach
+  // the fast path, so that no packet overtakes. Under overload, call it now and then regardless.
+  void on_handover_drained();
+  // Whether on_handover_drained() has anything to publish.
+  [[nodiscard]] bool has_unpublished_routes() const noexcept;
+
+  void on_path(RequestId request, const PathResult& result, Instant now);
+  void on_join(RequestId request, const JoinResult& result, Instant now);
+
+  // Does a bounded amount of what is due, and returns when to call again.
+  [[nodiscard]] Instant poll(Instant now);
+
+  // The link is up while this has a value. Its path gives the link's MTU.
+  [[nodiscard]] std::optional<Membership> broadcast_group() const;
+  [[nodiscard]] Mac mac() const noexcept;
+  [[nodiscard]] std::size_t neighbour_count() const noexcept;
+  [[nodiscard]] std::vector<NeighbourInfo> neighbours(Instant now) const;
+  [[nodiscard]] std::vector<GroupInfo> groups() const;
+  [[nodiscard]] std::vector<ClaimInfo> claims() const;
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace ibpmd::ipoib

@@ -1,0 +1,396 @@
+#include "ibpmd/ipoib/control/neighbours.hpp"
+
+#include "ibpmd/ib/text.hpp"
+#include "ibpmd/ipoib/wire/packet.hpp"
+
+namespace ibpmd::ipoib {
+namespace {
+
+constexpr std::size_t kLidsPerPage = 256;
+// Three times the period at which a peer like ourselves asks again.
+constexpr Duration kRivalryMemory = 90s;
+// To join the broadcast group, and for peers to read one of the first three announcements.
+constexpr Duration kAnnouncingTime = 1s;
+
+using HookOf = Neighbour::Hook Neighbour::*;
+
+void link_in(Neighbour& neighbour, HookOf hook, Neighbour*& first) {
+  neighbour.*hook = {first, &first};
+  if (first) (first->*hook).from = &(neighbour.*hook).next;
+  first = &neighbour;
+}
+
+void link_out(Neighbour& neighbour, HookOf hook) {
+  const Neighbour::Hook old = std::exchange(neighbour.*hook, {});
+  if (old.from) *old.from = old.next;
+  if (old.next) (old.next->*hook).from = old.from;
+}
+
+bool is_arp_or_nd(const Datagram& datagram) {
+  IpPacket packet;
+  return datagram.type == EtherType::arp ||
+         (!packet.parse(datagram.type, datagram.payload.data(), datagram.payload.size()) &&
+          packet.is_nd());
+}
+
+}  // namespace
+
+Neighbours::Neighbours(Context& context, Solicit solicit)
+    : context_{context},
+      solicit_{std::move(solicit)},
+      paths_{context, [this](Peer& peer, Lid old_dlid) { on_path_change(peer, old_dlid); }},
+      by_lid_(0x10000 / kLidsPerPage) {}
+
+Neighbours::~Neighbours() {
+  for (const auto& entry : table_) {
+    if (is_ipv6_neighbour(entry.first)) context_.partition->release(entry.first);
+  }
+}
+
+Neighbour* Neighbours::find(Mac mac) {
+  const auto found = table_.find(mac);
+  return found == table_.end() ? nullptr : &found->second;
+}
+
+Neighbour* Neighbours::find(const IpAddress& address) {
+  Neighbour* const neighbour = find(context_.partition->mac_of(address));
+  return neighbour && neighbour->address == address ? neighbour : nullptr;
+}
+
+Neighbour* Neighbours::add(const IpAddress& address, Mac stranger) {
+  std::optional<Mac> mac = stranger;
+  if (stranger == kNoMac) {
+    mac = address.is_ipv4() ? context_.partition->mac_of(address)
+                            : context_.partition->reserve(address);
+  }
+  if (!mac) return nullptr;
+  Neighbour& neighbour = table_[*mac];
+  neighbour.mac = *mac;
+  neighbour.address = address;
+  ++resolving_;
+  return &neighbour;
+}
+
+Neighbour* Neighbours::find_or_resolve(const IpAddress& address) {
+  if (Neighbour* const known = find(address)) return known;
+  Neighbour* const neighbour = resolving_ < kMaxResolving ? add(address) : nullptr;
+  if (neighbour) {
+    start_probing(*neighbour);
+  } else {
+    context_.notice(Topic::full, Severity::warning,
+                    "cannot resolve {}: {} other addresses have not answered yet",
+                    to_string(address), resolving_);
+  }
+  return neighbour;
+}
+
+// Only a neighbour that the application never sent to gives way.
+bool Neighbours::make_room() {
+  if (table_.size() - resolving_ < kMaxKnown) return true;
+  for (unsigned looked = 0; looked < 64; ++looked) {
+    const std::size_t bucket = eviction_bucket_++ % table_.bucket_count();
+    for (auto at = table_.begin(bucket); at != table_.end(bucket); ++at) {
+      if (at->second.wanted || !at->second.peer) continue;
+      remove(at->second, Drop::neighbours_full);
+      return true;
+    }
+  }
+  context_.notice(Topic::full, Severity::warning, "the neighbour table is full, with {} in use",
+                  kMaxKnown);
+  return false;
+}
+
+void Neighbours::remove(Neighbour& neighbour, Drop reason) {
+  const Mac mac = neighbour.mac;
+  context_.fast->erase_neighbour(mac);
+  if (auto backlog = backlogs_.extract(mac)) backlog.mapped().drop(context_, reason);
+  blocked_.erase(mac);
+  unpublished_.erase(mac);
+  acknowledgements_due_.cancel(mac);
+  stop_probing(neighbour);
+  if (!neighbour.peer) --resolving_;
+  move_to_lid(neighbour, Lid{});
+  leave_peer(neighbour);
+  if (is_ipv6_neighbour(mac)) context_.partition->release(mac);
+  table_.erase(mac);
+}
+
+void Neighbours::leave_peer(Neighbour& neighbour) {
+  link_out(neighbour, &Neighbour::at_peer);
+  Peer* const peer = std::exchange(neighbour.peer, nullptr);
+  if (peer && !peer->second.first) paths_.remove(*peer);
+}
+
+void Neighbours::learn(const IpAddress& address, const LinkAddress& link_address, Lid lid) {
+  Neighbour* neighbour = find(address);
+  if (!neighbour || !neighbour->peer) {
+    if (!make_room()) return;
+    if (!neighbour) neighbour = add(address);
+    if (!neighbour) return;
+  }
+  // A stranger cannot be asked whether it is still there, so a host with an address supersedes it.
+  Neighbour* const stranger = find(stranger_mac(context_.config.pkey, lid));
+  if (stranger && stranger->link_address() != link_address) remove(*stranger, Drop::unresolved);
+  update(*neighbour, link_address, lid);
+}
+
+void Neighbours::learn_stranger(const LinkAddress& link_address, Lid lid) {
+  const Mac mac = stranger_mac(context_.config.pkey, lid);
+  Neighbour* stranger = find(mac);
+  if (stranger && stranger->link_address() != link_address) {
+    rivalries_[lid].last = stranger->link_address();
+  }
+  if (const auto found = rivalries_.find(lid); found != rivalries_.end()) {
+    Rivalry& rivalry = found->second;
+    if (rivalry.last != link_address) {
+      // A new QPN may be the same host after a reset, unless the old one is heard again.
+      rivalry.several |=
+          rivalry.last.gid != link_address.gid || rivalry.before_last == link_address;
+      rivalry.before_last = std::exchange(rivalry.last, link_address);
+      rivalry.expires = context_.now + kRivalryMemory;
+    }
+    if (rivalry.several) {
+      if (stranger) remove(*stranger, Drop::unresolved);
+      return;
+    }
+  }
+  if (!stranger && make_room()) stranger = add(IpAddress::ipv4(0), mac);
+  if (stranger) update(*stranger, link_address, lid);
+}
+
+void Neighbours::update(Neighbour& neighbour, const LinkAddress& link_address, Lid lid) {
+  if (!neighbour.peer || neighbour.link_address() != link_address) {
+    if (neighbour.peer) {
+      neighbour.introduced = false;
+      acknowledgements_due_.cancel(neighbour.mac);
+    } else {
+      --resolving_;
+      // It may have had our IP address from an earlier process.
+      neighbour.outdated = context_.now < announced_by_ && !neighbour.address.is_unspecified();
+    }
+    neighbour.qpn = raw(link_address.qpn);
+    if (!neighbour.peer || neighbour.peer->first != link_address.gid) {
+      // The old route must be gone before its handle is.
+      neighbour.published = false;
+      if (neighbour.peer) update_fast_path(neighbour);
+      move_to_lid(neighbour, Lid{});
+      leave_peer(neighbour);
+      neighbour.peer = &paths_.find_or_add(link_address.gid);
+      link_in(neighbour, &Neighbour::at_peer, neighbour.peer->second.first);
+    }
+    if (neighbour.lid != Lid{}) update_senders(neighbour.lid);
+  }
+  neighbour.flags = link_address.flags >> 4;
+  confirm(neighbour, lid);
+}
+
+void Neighbours::confirm(Neighbour& neighbour, Lid lid) {
+  PeerState& peer = neighbour.peer->second;
+  if (lid == Lid{}) {
+    lid = neighbour.lid != Lid{} ? neighbour.lid : peer.dlid;
+  } else if (lid != peer.dlid) {
+    // A port with several LIDs may always send from another, so only a change is urgent.
+    if (lid != neighbour.lid) paths_.recheck(*neighbour.peer, lid);
+    peer.stale |= peer.has_path();
+  }
+  move_to_lid(neighbour, lid);
+  neighbour.sweeps_unheard = 0;
+  stop_probing(neighbour);
+  advance(neighbour);
+}
+
+void Neighbours::move_to_lid(Neighbour& neighbour, Lid lid) {
+  const Lid old = std::exchange(neighbour.lid, lid);
+  if (old == lid) return;
+  if (old != Lid{}) {
+    link_out(neighbour, &Neighbour::at_lid);
+    update_senders(old);
+  }
+  if (lid != Lid{}) {
+    auto& page = by_lid_[raw(lid) / kLidsPerPage];
+    if (!page) page = std::make_unique<std::array<Neighbour*, kLidsPerPage>>();
+    link_in(neighbour, &Neighbour::at_lid, (*page)[raw(lid) % kLidsPerPage]);
+    update_senders(lid);
+  }
+}
+
+void Neighbours::update_senders(Lid lid) {
+  const Neighbour* const newest = (*by_lid_[raw(lid) / kLidsPerPage])[raw(lid) % kLidsPerPage];
+  bool one_peer = newest != nullptr;
+  std::array<Mac, 2> oldest{};
+  std::array<unsigned, 2> count{};
+  const Neighbour* at = newest;
+  // A host may have thousands of addresses. The newest of them speak for the rest.
+  for (unsigned left = 32; at && left > 0; at = at->at_lid.next, --left) {
+    one_peer &= at->link_address() == newest->link_address();
+    if (at->address.is_unspecified()) continue;
+    oldest[raw(at->address.family())] = at->mac;
+    ++count[raw(at->address.family())];
+  }
+  for (const Family family : {Family::ipv4, Family::ipv6}) {
+    Mac mac = oldest[raw(family)] != kNoMac ? oldest[raw(family)] : oldest[1 - raw(family)];
+    if (mac == kNoMac && newest) mac = newest->mac;
+    context_.fast->set_sender(family, lid, one_peer ? mac : kNoMac,
+                              one_peer && !at && count[raw(family)] <= 1);
+    if (!newest) context_.fast->set_answerer(family, lid, kNoMac);
+  }
+}
+
+void Neighbours::on_path_change(Peer& peer, Lid old_dlid) {
+  const PeerState& state = peer.second;
+  for (Neighbour* at = state.first; at; at = at->at_peer.next) {
+    if (!state.has_path()) {
+      if (auto backlog = backlogs_.extract(at->mac)) backlog.mapped().drop(context_, Drop::no_path);
+      at->published = false;
+      update_fast_path(*at);
+      continue;
+    }
+    if (at->lid == Lid{} || at->lid == old_dlid) move_to_lid(*at, state.dlid);
+    if (at->wanted && old_dlid != state.dlid) {
+      context_.notice(Topic::resolved, Severity::info,
+                      "neighbour {} is at LID {}, QPN {:#x}, GID {}",
+                      at->address.is_unspecified() ? to_string(at->mac) : to_string(at->address),
+                      raw(state.dlid), raw(at->link_address().qpn), to_string(peer.first));
+    }
+    advance(*at);
+  }
+}
+
+Route Neighbours::route_of(const Neighbour& neighbour) const {
+  return context_.link.route(neighbour.peer->second.handle, Qpn{neighbour.qpn});
+}
+
+std::uint32_t Neighbours::limit_of(const Neighbour& neighbour) const {
+  return std::min(ip_mtu(neighbour.peer->second.mtu), context_.link_mtu);
+}
+
+void Neighbours::update_fast_path(Neighbour& neighbour) {
+  context_.fast->set_neighbour(neighbour.mac, neighbour.address, neighbour.lid,
+                               neighbour.published ? route_of(neighbour) : Route{},
+                               neighbour.published ? limit_of(neighbour) : 0);
+}
+
+void Neighbours::note_acknowledged(const IpAddress& address) {
+  Neighbour* const neighbour = find(address);
+  if (!neighbour) return;
+  neighbour->introduced = true;
+  if (neighbour->outdated) stop_waiting_for(*neighbour);
+}
+
+void Neighbours::on_new_own_address() {
+  announced_by_ = context_.now + kAnnouncingTime;
+  for (auto& entry : table_) entry.second.outdated = !entry.second.address.is_unspecified();
+}
+
+void Neighbours::stop_waiting_for(Neighbour& neighbour) {
+  neighbour.outdated = false;
+  acknowledgements_due_.cancel(neighbour.mac);
+  advance(neighbour);
+}
+
+// One that we only overheard does not know us, and could not reply to our LID.
+void Neighbours::introduce(Neighbour& neighbour) {
+  if (!neighbour.wanted || neighbour.address.is_unspecified()) return;
+  if (neighbour.outdated && !acknowledgements_due_.contains(neighbour.mac)) {
+    acknowledgements_due_.set(neighbour.mac, context_.now + kLongestAcknowledgement);
+  } else if (neighbour.introduced) {
+    return;
+  }
+  neighbour.introduced = true;
+  solicit_(neighbour.address, route_of(neighbour), 0);
+}
+
+// Takes whatever steps have become possible for a neighbour that has been heard from.
+void Neighbours::advance(Neighbour& neighbour) {
+  update_fast_path(neighbour);
+  if (neighbour.has_path()) introduce(neighbour);
+  const auto backlog = backlogs_.find(neighbour.mac);
+  if (backlog != backlogs_.end()) {
+    if (!neighbour.has_path()) return paths_.want(*neighbour.peer);
+    if (neighbour.outdated && neighbour.wanted) return;
+    if (!backlog->second.flush(context_, route_of(neighbour), limit_of(neighbour))) {
+      blocked_.insert(neighbour.mac);
+      return;
+    }
+    backlogs_.erase(backlog);
+  }
+  if (neighbour.has_path() && !neighbour.published) unpublished_.insert(neighbour.mac);
+}
+
+void Neighbours::send(Neighbour& neighbour, const Datagram& datagram) {
+  neighbour.used = true;
+  if (!datagram.own) neighbour.wanted = true;
+  const bool is_first = !backlogs_.contains(neighbour.mac);
+  const bool resolves = is_arp_or_nd(datagram);
+  if (is_first && resolves) neighbour.introduced = true;
+  if (neighbour.has_path() && is_first) introduce(neighbour);
+  // An outdated neighbour may be waiting for our acknowledgement as we are for its.
+  if (neighbour.has_path() && (neighbour.outdated ? resolves : is_first)) {
+    if (!neighbour.published) unpublished_.insert(neighbour.mac);
+    if (context_.transmit(datagram, route_of(neighbour), limit_of(neighbour))) return;
+    blocked_.insert(neighbour.mac);
+  }
+  Backlog& backlog = backlogs_[neighbour.mac];
+  backlog.push(context_, datagram, neighbour.peer != nullptr);
+  if (backlog.is_overwhelmed()) unpublished_.insert(neighbour.mac);
+  if (backlog.empty()) backlogs_.erase(neighbour.mac);
+  if (neighbour.peer && !neighbour.has_path()) paths_.want(*neighbour.peer);
+}
+
+void Neighbours::publish() {
+  for (const Mac mac : unpublished_) {
+    Neighbour& neighbour = table_.at(mac);
+    const auto backlog = backlogs_.find(mac);
+    // One with a backlog comes here again when that has gone.
+    if (backlog != backlogs_.end() && !backlog->second.is_overwhelmed()) continue;
+    if (!neighbour.has_path() || neighbour.outdated) continue;
+    neighbour.published = true;
+    update_fast_path(neighbour);
+  }
+  unpublished_.clear();
+}
+
+void Neighbours::detach() {
+  for (auto& entry : backlogs_) entry.second.drop(context_, Drop::link_down);
+  backlogs_.clear();
+  blocked_.clear();
+  unpublished_.clear();
+  probes_sent_.clear();
+  probes_due_ = {};
+  acknowledgements_due_ = {};
+  for (auto at = table_.begin(); at != table_.end();) {
+    Neighbour& neighbour = (at++)->second;
+    if (!neighbour.peer) {
+      remove(neighbour, Drop::link_down);
+    } else if (neighbour.published) {
+      neighbour.published = false;
+      update_fast_path(neighbour);
+    }
+  }
+  paths_.drop_all();
+}
+
+std::optional<IpAddress> Neighbours::any_wanted_ipv4() const {
+  for (const auto& [mac, neighbour] : table_) {
+    if (neighbour.wanted && neighbour.peer && is_ipv4_neighbour(mac)) return neighbour.address;
+  }
+  return std::nullopt;
+}
+
+std::vector<NeighbourInfo> Neighbours::list() const {
+  std::vector<NeighbourInfo> list;
+  list.reserve(table_.size());
+  for (const auto& [mac, neighbour] : table_) {
+    std::string_view state = neighbour.has_path() ? "reachable" : "known";
+    if (probes_sent_.contains(mac)) state = neighbour.peer ? "probing" : "resolving";
+    const auto backlog = backlogs_.find(mac);
+    list.push_back({mac, neighbour.address, state, neighbour.link_address(), neighbour.lid,
+                    neighbour.has_path() ? limit_of(neighbour) : 0,
+                    neighbour.sweeps_unheard * kTicksPerSweep * kTick,
+                    backlog == backlogs_.end() ? 0 : backlog->second.size()});
+  }
+  std::ranges::sort(list, {}, &NeighbourInfo::address);
+  return list;
+}
+
+}  // namespace ibpmd::ipoib

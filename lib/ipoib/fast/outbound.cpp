@@ -1,0 +1,109 @@
+// What FastPath does with a frame that is not plain unicast to a neighbour in use.
+#include <algorithm>
+
+#include "ibpmd/ipoib/fast/fast_path.hpp"
+#include "ibpmd/ipoib/wire/packet.hpp"
+#include "ibpmd/ipoib/wire/reports.hpp"
+
+namespace ibpmd::ipoib {
+namespace {
+
+constexpr Outbound kHandOver{};
+
+Outbound dropped(Drop reason) noexcept { return {{}, 0, {}, Outbound::Verdict::drop, reason}; }
+
+Outbound sent_by(std::uint64_t route, std::uint32_t limit, const IpPacket& packet) noexcept {
+  if (packet.length > limit) return dropped(Drop::over_path_mtu);
+  return {Route{route}, packet.length, packet.type(), Outbound::Verdict::send};
+}
+
+}  // namespace
+
+Outbound FastPath::outbound_in_full(const std::uint8_t* frame,
+                                    std::uint32_t length) const noexcept {
+  if (length < kEthernetHeaderSize) return dropped(Drop::too_short);
+  const EtherType type{load_be<std::uint16_t>(frame + kEtherTypeAt)};
+  const std::uint32_t available = length - kEthernetHeaderSize;
+  const std::uint8_t* const ip = frame + kEthernetHeaderSize;
+  const Mac destination = load_mac(frame);
+  // A shortcut for all that testpmd and l2fwd send: plain IPv4, with a MAC that names nobody.
+  if (Route route{}; available - kShortestPlain <= kLongestPayload - kShortestPlain &&
+                     is_plain_ipv4(frame + kEtherTypeAt, ip, available, kDhcpServerPort) &&
+                     route_by_address(frame, available, route)) {
+    return {route, available, type, Outbound::Verdict::send};
+  }
+
+  IpPacket packet;
+  if (type != EtherType::arp) {
+    if (const auto fault = packet.parse(type, ip, available)) {
+      return dropped(*fault);
+    }
+  }
+  if (available > kLongestPayload) return dropped(Drop::over_path_mtu);
+  if (link_up_.get() == 0) return dropped(Drop::link_down);
+  if (type == EtherType::arp || packet.is_nd() || packet.is_udp_to(kDhcpServerPort)) {
+    return kHandOver;
+  }
+  if (is_multicast(destination)) return to_group(load_mac(frame + kMacSize), packet);
+  if (destination == own_mac()) return dropped(Drop::reflected);
+
+  Mac named = destination;
+  if (is_stranger(destination, config_.pkey)) {
+    const Mac peer = peer_at(packet.family, static_cast<Lid>(raw(destination)));
+    if (peer != kNoMac) named = peer;
+  }
+  if (is_ipv4_neighbour(named) || is_ipv6_neighbour(named) || is_stranger(named, config_.pkey)) {
+    if (const auto entry = routes_.find(raw(named))) {
+      return entry->limit == 0 ? kHandOver : sent_by(entry->value, entry->limit, packet);
+    }
+    if (is_ipv4_neighbour(named)) return kHandOver;
+  }
+  const auto entry = find_neighbour(next_hop(packet), true);
+  if (!entry)
+    return is_for_group(packet) ? to_group(load_mac(frame + kMacSize), packet) : kHandOver;
+  return entry->limit == 0 ? kHandOver : sent_by(entry->value, entry->limit, packet);
+}
+
+Outbound FastPath::to_group(Mac source, const IpPacket& packet) const noexcept {
+  if (is_multicast(source) || is_stranger(source, config_.pkey)) return dropped(Drop::reflected);
+  if (is_ipv4_neighbour(source) || is_ipv6_neighbour(source)) {
+    if (knows(source)) return dropped(Drop::reflected);
+    if (source != own_mac()) return kHandOver;
+  }
+  if (may_be_report(packet)) return kHandOver;
+  const auto entry = groups_.find(key_of(mgid_of(packet.destination(), config_.pkey)));
+  if (!entry) return kHandOver;
+  if (entry->limit == 0) return dropped(static_cast<Drop>(entry->value));
+  return sent_by(entry->value, entry->limit, packet);
+}
+
+bool FastPath::is_for_group(const IpPacket& packet) const noexcept {
+  const IpAddress destination = packet.destination();
+  return destination.is_multicast() || destination.is_broadcast() ||
+         std::ranges::any_of(subnets(), [&](const Subnet& subnet) {
+           const auto own = subnet.get();
+           return own && own->has_broadcast_address(destination);
+         });
+}
+
+IpAddress FastPath::next_hop(const IpPacket& packet) const noexcept {
+  const IpAddress destination = packet.destination();
+  if (config_.gateways.empty() || !destination.is_unicast() || destination.is_link_local()) {
+    return destination;
+  }
+  std::optional<IpPrefix> subnet_of_source;
+  for (const Subnet& subnet : subnets()) {
+    const auto own = subnet.get();
+    if (own && own->contains(destination)) return destination;
+    if (own && own->contains(packet.source())) subnet_of_source = own;
+  }
+  const IpAddress* first = nullptr;
+  for (const IpAddress& gateway : config_.gateways) {
+    if (gateway.family() != packet.family) continue;
+    if (subnet_of_source && subnet_of_source->contains(gateway)) return gateway;
+    if (!first) first = &gateway;
+  }
+  return first ? *first : destination;
+}
+
+}  // namespace ibpmd::ipoib
