@@ -6,7 +6,7 @@
 namespace ibpmd::test {
 namespace {
 
-using driver::PlainMbufs;
+using driver::SimpleMbufs;
 
 class PlainMbufsUnit : public testing::TestWithParam<bool> {
  protected:
@@ -16,17 +16,17 @@ class PlainMbufsUnit : public testing::TestWithParam<bool> {
     model.data_off = RTE_PKTMBUF_HEADROOM;
     model.refcnt = model.nb_segs = 1;
     model.pkt_len = model.data_len = 64;
-    plain.set_model(&model);
+    simple.set_model(&model);
   }
 
   // Among three that are like the model, in each lane.
   bool takes(const rte_mbuf& mbuf) {
-    const bool alone = plain.takes(&mbuf);
+    const bool alone = simple.takes(&mbuf);
     for (int lane = 0; lane < 4; ++lane) {
       Four<const rte_mbuf*> four{&model, &model, &model, &model};
       four[lane] = &mbuf;
       U32x4 lengths{};
-      EXPECT_EQ(plain.takes_four(four, lengths), alone) << "lane " << lane;
+      EXPECT_EQ(simple.takes_four(four, lengths), alone) << "lane " << lane;
       EXPECT_EQ(lengths[lane], mbuf.data_len);
     }
     return alone;
@@ -34,7 +34,7 @@ class PlainMbufsUnit : public testing::TestWithParam<bool> {
 
   rte_mempool pool{};
   rte_mbuf model{};
-  PlainMbufs plain{GetParam()};
+  SimpleMbufs simple{GetParam()};
 };
 
 INSTANTIATE_TEST_SUITE_P(, PlainMbufsUnit, testing::Bool(), [](const auto& no_chains) {
@@ -42,7 +42,7 @@ INSTANTIATE_TEST_SUITE_P(, PlainMbufsUnit, testing::Bool(), [](const auto& no_ch
 });
 
 TEST_P(PlainMbufsUnit, TakeNothingWithoutAModel) {
-  const PlainMbufs fresh{GetParam()};
+  const SimpleMbufs fresh{GetParam()};
   U32x4 lengths{};
   EXPECT_FALSE(fresh.takes(&model));
   EXPECT_FALSE(fresh.takes_four({&model, &model, &model, &model}, lengths));

@@ -13,7 +13,7 @@ constexpr std::uint32_t kMostReceiveEntries = 8192;
 
 }  // namespace
 
-hca::QueuePlan plan_queues(const PortParts& port) {
+hca::QueuePlan plan_queues(const PortState& port) {
   hca::QueuePlan plan;
   plan.single_qp = port.devargs.single_qp;
   std::uint32_t descriptors = 0;
@@ -23,7 +23,7 @@ hca::QueuePlan plan_queues(const PortParts& port) {
   // The queues share one QP, so it is as deep as they are together.
   plan.receive_entries =
       std::clamp(std::bit_floor(descriptors), hca::kMaxBatch, kMostReceiveEntries);
-  plan.receive_pieces = port.run.mbufs_per_entry + 1;
+  plan.receive_sges = port.run.mbufs_per_entry + 1;
   plan.receive_memory = data_extents_of(port.run.pool);
   for (unsigned index = 0; index < port.run.tx_queues; ++index) {
     plan.send_entries.push_back(port.queues.tx[index]->descriptors);
@@ -31,8 +31,7 @@ hca::QueuePlan plan_queues(const PortParts& port) {
   return plan;
 }
 
-DataPath::DataPath(PortParts& port, const hca::BuiltQueues& built,
-                   const ipoib::FastPath& translator)
+DataPath::DataPath(PortState& port, const hca::BuiltQueues& built, const ipoib::FastPath& fast_path)
     : port_{port},
       access_{built.access},
       pkey_{built.pkey},
@@ -42,36 +41,37 @@ DataPath::DataPath(PortParts& port, const hca::BuiltQueues& built,
       addresses_{access_} {
   for (const Region& region : built.receive_regions) regions_.add_permanent(region);
   Snapshot::Totals& counted = port.snapshot.counted;
-  const auto add_sender = [&](const hca::QueueView& queue, Handover* handover, Counters& counters) {
-    senders_.push_back(
-        Sender::make({access_, port.run.simd, port.run.no_chains, queue, !built.service, port.node,
-                      translator, addresses_, regions_, handover, counters, fault_}));
+  const auto add_sender = [&](const hca::QueueView& queue, ExceptionRing* exceptions,
+                              Counters& counters) {
+    tx_qps_.push_back(
+        TxQp::make({access_, port.run.simd, port.run.no_chains, queue, !built.service, port.node,
+                    fast_path, addresses_, regions_, exceptions, counters, fault_}));
     send_qpns_.push_back(queue.qpn);
   };
-  handovers_.reserve(built.send.size());
+  exception_rings_.reserve(built.send.size());
   for (std::size_t index = 0; index < built.send.size(); ++index) {
-    add_sender(built.send[index], &handovers_.emplace_back(port.node), counted.tx[index]);
+    add_sender(built.send[index], &exception_rings_.emplace_back(port.node), counted.tx[index]);
   }
   if (built.service) add_sender(*built.service, nullptr, counted.service);
   // Last, because from here on only surrender() gets the mbufs back.
-  poller_ = Poller::make({access_, port.run.simd, built.receive, built.receive_regions,
-                          port.run.pool, port.run.mbufs_per_entry, port.port_id, port.node,
-                          probe_token_, rx_queues(), port.rss, counted.poller, fault_});
-  poller_->set_runs_on_service(port.devargs.poller == PollerMode::kService);
+  rx_qp_ = RxQp::make({access_, port.run.simd, built.receive, built.receive_regions, port.run.pool,
+                       port.run.mbufs_per_entry, port.port_id, port.node, probe_token_, rx_queues(),
+                       port.rss, counted.poller, fault_});
+  rx_qp_->set_runs_on_service(port.devargs.poller == PollerMode::kService);
 
-  port.seat.poller = poller_.get();
+  port.poller_target.poller = rx_qp_.get();
   for (const auto& queue : rx_queues()) {
-    queue->poller = poller_.get();
+    queue->poller = rx_qp_.get();
     queue->simd = port.run.simd;
-    queue->framer = {translator, port.run.pool, port.port_id, port.run.no_chains, queue->counters};
+    queue->framer = {fast_path, port.run.pool, port.port_id, port.run.no_chains, queue->counters};
   }
   for (std::size_t index = 0; index < tx_queues().size(); ++index) {
-    tx_queues()[index]->sender = senders_[index].get();
+    tx_queues()[index]->sender = tx_qps_[index].get();
   }
 }
 
 void DataPath::open() noexcept {
-  if (port_.devargs.poller != PollerMode::kInline) port_.seat.gate.open();
+  if (port_.devargs.poller != PollerMode::kInline) port_.poller_target.gate.open();
   for (const auto& queue : rx_queues()) {
     if (queue->started) queue->gate.open();
   }
@@ -81,7 +81,7 @@ void DataPath::open() noexcept {
 }
 
 void DataPath::close() noexcept {
-  port_.seat.gate.close();
+  port_.poller_target.gate.close();
   for (const auto& queue : rx_queues()) queue->gate.close();
   for (const auto& queue : tx_queues()) queue->gate.close();
   Gate::settle();
@@ -89,32 +89,32 @@ void DataPath::close() noexcept {
 
 bool DataPath::is_quiet() const noexcept {
   const auto is_empty = [](const auto& queue) { return queue->gate.is_empty(); };
-  return port_.seat.gate.is_empty() && std::ranges::all_of(rx_queues(), is_empty) &&
+  return port_.poller_target.gate.is_empty() && std::ranges::all_of(rx_queues(), is_empty) &&
          std::ranges::all_of(tx_queues(), is_empty);
 }
 
 void DataPath::surrender(Quarantine& quarantine) noexcept {
   stand_in_for_poller();  // So that what has arrived is counted.
-  poller_->surrender(quarantine);
-  for (const auto& sender : senders_) sender->surrender(quarantine);
+  rx_qp_->surrender(quarantine);
+  for (const auto& sender : tx_qps_) sender->surrender(quarantine);
   Counters& counters = port_.snapshot.counted.service;
   for (const auto& queue : rx_queues()) counters[Stat::kRxFlushed].add(queue->flush());
-  Handover::Record record;
-  for (Handover& handover : handovers_) {
-    while (handover.pop(record)) counters[Stat::kTxFlushed].add();
+  ExceptionRing::Record record;
+  for (ExceptionRing& exceptions : exception_rings_) {
+    while (exceptions.pop(record)) counters[Stat::kTxFlushed].add();
   }
 }
 
 void DataPath::supervise_poller(Instant now) noexcept {
-  const auto is_present = [&](Sighting& last, Poller::Role role) {
-    const std::uint64_t polls = poller_->polls(role);
+  const auto is_present = [&](Sighting& last, RxQp::Role role) {
+    const std::uint64_t polls = rx_qp_->polls(role);
     if (std::exchange(last.polls, polls) != polls) last.when = now;
     return now - last.when < kPollerAbsence;
   };
-  const bool on_service = is_present(service_, Poller::Role::kService);
-  const bool in_bursts = is_present(application_, Poller::Role::kApplication);
-  if (port_.devargs.poller == PollerMode::kAuto && poller_->runs_on_service() != on_service) {
-    poller_->set_runs_on_service(on_service);
+  const bool on_service = is_present(service_, RxQp::Role::kService);
+  const bool in_bursts = is_present(application_, RxQp::Role::kApplication);
+  if (port_.devargs.poller == PollerMode::kAuto && rx_qp_->runs_on_service() != on_service) {
+    rx_qp_->set_runs_on_service(on_service);
   }
   if (!on_service && !in_bursts) stand_in_for_poller();
 }
@@ -122,13 +122,13 @@ void DataPath::supervise_poller(Instant now) noexcept {
 void DataPath::stand_in_for_poller() noexcept {
   std::uint64_t moved = 0;
   for (unsigned batch = 1; batch != 0 && moved < posted_mbufs_; moved += batch) {
-    batch = poller_->poll(Poller::Role::kStandIn);
+    batch = rx_qp_->poll(RxQp::Role::kStandIn);
   }
 }
 
 std::uint64_t DataPath::mbufs_on_adapter() const noexcept {
   std::uint64_t count = posted_mbufs_;
-  for (const auto& sender : senders_) count += sender->mbufs_held();
+  for (const auto& sender : tx_qps_) count += sender->mbufs_held();
   return count;
 }
 
@@ -158,11 +158,11 @@ std::optional<std::string> DataPath::completion_error() const {
   return fmt::format("cannot poll the {} completion queue", what);
 }
 
-std::span<const std::unique_ptr<ReceiveQueue>> DataPath::rx_queues() const noexcept {
+std::span<const std::unique_ptr<RxQueue>> DataPath::rx_queues() const noexcept {
   return {port_.queues.rx.data(), port_.run.rx_queues};
 }
 
-std::span<const std::unique_ptr<SendQueue>> DataPath::tx_queues() const noexcept {
+std::span<const std::unique_ptr<TxQueue>> DataPath::tx_queues() const noexcept {
   return {port_.queues.tx.data(), port_.run.tx_queues};
 }
 

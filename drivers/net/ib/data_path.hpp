@@ -23,31 +23,31 @@ struct RunConfig {
 };
 
 // How the poller's service reaches the poller. It outlives the port, as the service does.
-struct PollerSeat {
+struct PollerTarget {
   Gate gate;
-  Poller* poller = nullptr;  // Changes only while the gate is closed.
+  RxQp* poller = nullptr;  // Changes only while the gate is closed.
 };
 
-// The parts of a port that last through a reset.
-struct PortParts {
+// The state of a port that lasts through a reset.
+struct PortState {
   std::string name;
   std::uint16_t port_id;
   Devargs devargs;
   Snapshot& snapshot;
-  PollerSeat& seat;
+  PollerTarget& poller_target;
   int node = SOCKET_ID_ANY;
   RunConfig run{};
   Queues queues{};
   Rss rss{};
 };
 
-[[nodiscard]] hca::QueuePlan plan_queues(const PortParts& port);
+[[nodiscard]] hca::QueuePlan plan_queues(const PortState& port);
 
 // Only the holder of the port's control lock calls it.
 class DataPath {
  public:
   // Posts the receive buffers. The gates stay closed.
-  DataPath(PortParts& port, const hca::BuiltQueues& built, const ipoib::FastPath& translator);
+  DataPath(PortState& port, const hca::BuiltQueues& built, const ipoib::FastPath& fast_path);
 
   // Opens the gates of the queues that are started, and of the poller's service.
   void open() noexcept;
@@ -72,17 +72,17 @@ class DataPath {
 
   [[nodiscard]] hca::Addresses& addresses() noexcept { return addresses_; }
   [[nodiscard]] RegionTable& regions() noexcept { return regions_; }
-  [[nodiscard]] Poller& poller() const noexcept { return *poller_; }
-  [[nodiscard]] Sender& service_sender() const noexcept { return *senders_.back(); }
+  [[nodiscard]] RxQp& poller() const noexcept { return *rx_qp_; }
+  [[nodiscard]] TxQp& control_qp() const noexcept { return *tx_qps_.back(); }
   // One for each send queue.
-  [[nodiscard]] std::span<Handover> handovers() noexcept { return handovers_; }
+  [[nodiscard]] std::span<ExceptionRing> exception_rings() noexcept { return exception_rings_; }
 
  private:
   void stand_in_for_poller() noexcept;
-  [[nodiscard]] std::span<const std::unique_ptr<ReceiveQueue>> rx_queues() const noexcept;
-  [[nodiscard]] std::span<const std::unique_ptr<SendQueue>> tx_queues() const noexcept;
+  [[nodiscard]] std::span<const std::unique_ptr<RxQueue>> rx_queues() const noexcept;
+  [[nodiscard]] std::span<const std::unique_ptr<TxQueue>> tx_queues() const noexcept;
 
-  PortParts& port_;
+  PortState& port_;
   const hca::Access access_;
   const std::optional<hca::PKeyEntry> pkey_;
   const Qpn receive_qpn_;
@@ -92,9 +92,9 @@ class DataPath {
   hca::CompletionFault fault_;
   hca::Addresses addresses_;
   RegionTable regions_;
-  std::vector<Handover> handovers_;
-  std::vector<std::unique_ptr<Sender>> senders_;  // The service's is last, or the only one.
-  std::unique_ptr<Poller> poller_;
+  std::vector<ExceptionRing> exception_rings_;
+  std::vector<std::unique_ptr<TxQp>> tx_qps_;  // The service's is last, or the only one.
+  std::unique_ptr<RxQp> rx_qp_;
 
   // When each of these roles was last seen to poll.
   struct Sighting {

@@ -13,7 +13,7 @@ inline constexpr std::uint32_t kLongestFrame = ipoib::kEthernetHeaderSize + ipoi
 
 // A lockless ring of records of any length. It holds no mbufs, so waiting packets cost the
 // application none.
-class Handover {
+class ExceptionRing {
   static constexpr unsigned kCell = 64;
 
  public:
@@ -25,7 +25,7 @@ class Handover {
     [[nodiscard]] ByteView view() const noexcept { return {bytes.data(), length}; }
   };
 
-  explicit Handover(int node) : ring_{make_ring(node, kCell, kCells)} {}
+  explicit ExceptionRing(int node) : ring_{make_ring(node, kCell, kCells)} {}
 
   // False when it is full.
   [[nodiscard]] bool push(const Record& record) noexcept;

@@ -15,7 +15,7 @@ void copy_text(char (&to)[Size], const std::string& text) {
 rte_pmd_ib_info inspect(Port& port) {
   rte_pmd_ib_info info{};
   info.mad_on_service = port.mad_is_on_service();
-  port.with([&](PortParts& parts, const Lifecycle& lifecycle) {
+  port.with([&](PortState& state, const Lifecycle& lifecycle) {
     const hca::OpenPort& device = lifecycle.device();
     copy_text(info.device, device.identity.device);
     info.port_number = device.identity.port;
@@ -40,7 +40,7 @@ rte_pmd_ib_info inspect(Port& port) {
       info.link_mtu = ipoib::ip_mtu(group->path.mtu);
     }
     info.state = lifecycle.state();
-    info.resets = parts.snapshot.counted.service[Stat::kResets].get();
+    info.resets = state.snapshot.counted.service[Stat::kResets].get();
     copy_text(info.link_down_reason, lifecycle.link_down_reason());
     static_assert(Recovery::kCausesKept == RTE_PMD_IB_CAUSES);
     auto* cause_text = std::begin(info.reset_causes);

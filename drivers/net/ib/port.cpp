@@ -11,7 +11,7 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kJoinPatience = 1s;
-constexpr Duration kFarewellPatience = 400ms;
+constexpr Duration kCleanupPatience = 400ms;
 // On top of a command's deadline, so that a wedge is seen as one before the wait ends.
 constexpr Duration kStopMargin = 400ms;
 // Each command has a deadline of its own, so this only guards against a fault of ours.
@@ -48,10 +48,10 @@ Snapshot& new_snapshot_in(rte_eth_dev& ethdev) {
 
 Port::Port(rte_eth_dev& ethdev, Devargs devargs)
     : services_{Services::for_port(ethdev.data->name)},
-      parts_{ethdev.data->name, ethdev.data->port_id, std::move(devargs), new_snapshot_in(ethdev),
-             services_.seat()},
-      lifecycle_{parts_},
-      board_{ethdev, parts_},
+      state_{ethdev.data->name, ethdev.data->port_id, std::move(devargs), new_snapshot_in(ethdev),
+             services_.poller_target()},
+      lifecycle_{state_},
+      board_{ethdev, state_},
       closing_{eventfd(0, EFD_CLOEXEC)} {
   if (!closing_) fail(errno, "cannot create an eventfd: {}", errno_text(errno));
 }
@@ -83,7 +83,7 @@ void Port::start(const RunConfig& config, std::uint16_t mtu) {
   Lock lock = lock_open_port();
   bring_to_rest(lock);
   if (!lifecycle_.is_at_rest() || lifecycle_.is_wedged()) throw Failure{lifecycle_.wedge_error()};
-  parts_.run = config;
+  state_.run = config;
   try {
     lifecycle_.begin_request();
     lifecycle_.start();
@@ -115,11 +115,11 @@ void Port::stop() {
 
 void Port::bring_to_rest(Lock& lock) {
   lifecycle_.stop();
-  drive(lock, parts_.devargs.command_deadline + kStopMargin, [&] {
+  drive(lock, state_.devargs.command_deadline + kStopMargin, [&] {
     return lifecycle_.is_at_rest() || (lifecycle_.is_wedged() && !lifecycle_.data_path());
   });
   if (!probed_ || !lifecycle_.is_open() || lifecycle_.is_wedged()) return;
-  drive(lock, kFarewellPatience, [&] { return !lifecycle_.network().has_farewells(); });
+  drive(lock, kCleanupPatience, [&] { return !lifecycle_.network().has_cleanup_pending(); });
 }
 
 void Port::reset() {
@@ -139,7 +139,7 @@ void Port::set_link(bool up) {
 }
 
 void Port::close() noexcept {
-  const std::shared_ptr<Port> keep_alive = find(parts_.port_id);
+  const std::shared_ptr<Port> keep_alive = find(state_.port_id);
   eventfd_write(closing_.get(), 1);
   if (control_thread_) control_thread_->join(kRequestLimit);  // Its steps never block.
   services_.end();
@@ -147,18 +147,18 @@ void Port::close() noexcept {
   if (lifecycle_.is_started() || lifecycle_.data_path() != nullptr) bring_to_rest(lock);
   lifecycle_.stop();
   // A stop that ran out of time has used up the allowance.
-  const Duration patience = lifecycle_.is_at_rest() ? parts_.devargs.command_deadline : 0s;
+  const Duration patience = lifecycle_.is_at_rest() ? state_.devargs.command_deadline : 0s;
   if (!lifecycle_.finish(patience)) {
-    log(Level::kWarning, parts_.name,
+    log(Level::kWarning, state_.name,
         "closed while the adapter is wedged; {} mbufs stay in quarantine until it answers",
         lifecycle_.surrendered_mbufs());
   }
   closed_ = true;
   lock.unlock();
-  cancel_events(parts_.port_id);
+  cancel_events(state_.port_id);
   // The burst that never returned may still be using the queues, so they are never freed.
   if (lifecycle_.data_path() != nullptr) new (std::nothrow) std::shared_ptr{keep_alive};
-  enter_in_table(parts_.port_id, nullptr);
+  enter_in_table(state_.port_id, nullptr);
 }
 
 mad::Reply<mad::Response> Port::call(mad::Request request, const mad::Options& options) {
@@ -185,7 +185,7 @@ Port::Lock Port::lock_open_port() {
 Lifecycle::Wakers Port::step() noexcept {
   const Lifecycle::Wakers wakers = lifecycle_.step(Clock::now());
   if (probed_) board_.update(lifecycle_, Clock::now());
-  release_events(parts_.port_id);
+  release_events(state_.port_id);
   return wakers;
 }
 

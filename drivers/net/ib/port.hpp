@@ -37,7 +37,7 @@ class Port {
   auto with(Work work) {
     const Lock lock = lock_open_port();
     const StepOnExit step{*this};
-    return work(parts_, lifecycle_);
+    return work(state_, lifecycle_);
   }
 
   [[nodiscard]] bool mad_is_on_service() const noexcept { return mad_on_service_; }
@@ -63,7 +63,7 @@ class Port {
 
   std::mutex control_;
   Services& services_;
-  PortParts parts_;
+  PortState state_;
   Lifecycle lifecycle_;
   StatusBoard board_;
   bool probed_ = false;

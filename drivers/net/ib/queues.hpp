@@ -9,16 +9,16 @@
 
 namespace ibpmd::driver {
 
-class Poller;
-class Sender;
+class RxQp;
+class TxQp;
 
-struct alignas(RTE_CACHE_LINE_SIZE) ReceiveQueue : OnNode {
-  ReceiveQueue(int node, Counters& own_counters, rte_mempool* mbufs, std::uint16_t size)
+struct alignas(RTE_CACHE_LINE_SIZE) RxQueue : OnNode {
+  RxQueue(int node, Counters& own_counters, rte_mempool* mbufs, std::uint16_t size)
       : counters{own_counters},
-        ring{make_ring(node, sizeof(Notice), size)},
+        ring{make_ring(node, sizeof(RxDescriptor), size)},
         pool{mbufs},
         descriptors{size} {}
-  ~ReceiveQueue() { flush(); }
+  ~RxQueue() { flush(); }
 
   // For any thread. rte_ring_count() reads without atomics, and in the other order.
   [[nodiscard]] std::uint32_t waiting() const noexcept {
@@ -40,7 +40,7 @@ struct alignas(RTE_CACHE_LINE_SIZE) ReceiveQueue : OnNode {
   Gate gate;
   // These four change only while the gate is closed.
   Simd simd = Simd::kPortable;
-  Poller* poller = nullptr;
+  RxQp* poller = nullptr;
   std::uint64_t offloads = 0;
   Framer framer;
   Counters& counters;
@@ -53,19 +53,19 @@ struct alignas(RTE_CACHE_LINE_SIZE) ReceiveQueue : OnNode {
   bool deferred_start = false;
 };
 
-struct alignas(RTE_CACHE_LINE_SIZE) SendQueue : OnNode {
-  explicit SendQueue(std::uint16_t size) : descriptors{size} {}
+struct alignas(RTE_CACHE_LINE_SIZE) TxQueue : OnNode {
+  explicit TxQueue(std::uint16_t size) : descriptors{size} {}
 
   Gate gate;
-  Sender* sender = nullptr;  // Changes only while the gate is closed.
+  TxQp* sender = nullptr;  // Changes only while the gate is closed.
   bool started = false;
   bool deferred_start = false;
   const std::uint16_t descriptors;
 };
 
 struct Queues {
-  std::array<std::unique_ptr<ReceiveQueue>, kMaxQueues> rx;
-  std::array<std::unique_ptr<SendQueue>, kMaxQueues> tx;
+  std::array<std::unique_ptr<RxQueue>, kMaxQueues> rx;
+  std::array<std::unique_ptr<TxQueue>, kMaxQueues> tx;
 };
 
 // ethdev's fast-path functions.

@@ -22,7 +22,7 @@ template <class Work>
 int on_interface(std::uint16_t port_id, bool arguments_valid, Work work) noexcept {
   return serve_call(port_id, arguments_valid, [&](Port& port) {
     return port.with(
-        [&](PortParts&, Lifecycle& lifecycle) { return work(lifecycle.network().interface()); });
+        [&](PortState&, Lifecycle& lifecycle) { return work(lifecycle.network().interface()); });
   });
 }
 

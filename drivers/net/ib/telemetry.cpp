@@ -43,7 +43,7 @@ void add_text(rte_tel_data* dictionary, const char* name, std::string_view text)
 // Entries are named by their number, since a name cannot hold the dots of an address.
 template <class List, class Describe>
 void add_page(const Question& question, rte_tel_data* reply, List list, Describe describe) {
-  const auto entries = question.port->with([&](PortParts&, const Lifecycle& lifecycle) {
+  const auto entries = question.port->with([&](PortState&, const Lifecycle& lifecycle) {
     return list(lifecycle.network().interface());
   });
   add_number(reply, "count", entries.size());
@@ -94,7 +94,7 @@ void tell_groups(const Question& question, rte_tel_data* reply) {
 }
 
 void tell_sa(const Question& question, rte_tel_data* reply) {
-  question.port->with([=](PortParts&, const Lifecycle& lifecycle) {
+  question.port->with([=](PortState&, const Lifecycle& lifecycle) {
     const mad::Engine& engine = lifecycle.network().engine();
     add_number(reply, "lid", raw(engine.sa_address().lid));
     add_number(reply, "pkey_index", engine.sa_address().pkey_index);
@@ -110,7 +110,7 @@ void tell_recovery(const Question& question, rte_tel_data* reply) {
   add_text(reply, "state", rte_pmd_ib_state_name(info.state));
   add_number(reply, "resets", info.resets);
   add_text(reply, "last_cause", info.reset_causes[0]);
-  question.port->with([=](PortParts& port, const Lifecycle& lifecycle) {
+  question.port->with([=](PortState& port, const Lifecycle& lifecycle) {
     add_text(reply, "last_error", lifecycle.recovery().last_error().message);
     add_number(reply, "mbufs_held", port.snapshot[Gauge::kMbufsHeld].get());
     add_number(reply, "mbufs_quarantined", port.snapshot[Gauge::kMbufsQuarantined].get());

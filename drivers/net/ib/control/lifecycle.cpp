@@ -19,7 +19,7 @@ constexpr Duration kSelfCheckTime = 1500ms;
 
 }  // namespace
 
-Lifecycle::Lifecycle(PortParts& port)
+Lifecycle::Lifecycle(PortState& port)
     : port_{port},
       commands_{port.devargs.command_deadline},
       monitor_{commands_,
@@ -87,7 +87,7 @@ Lifecycle::Wakers Lifecycle::step(Instant now) noexcept {
   if (phase_ == Phase::kIdle && (!open_ || wants_queues())) {
     wakers.deadline = std::min(wakers.deadline, recovery_.next_attempt());
   }
-  if (path_) {
+  if (data_path_) {
     wakers.deadline =
         std::min(wakers.deadline, now + (is_running() ? kRunningPace : kQuiescingPace));
   }
@@ -103,7 +103,7 @@ Instant Lifecycle::serve(Instant now) {
   if (ready[0].revents != 0) monitor_.read_events(device_);
   if (!is_open()) return kNever;
   monitor_.poll(now, is_running());
-  if (is_running()) path_->supervise_poller(now);
+  if (is_running()) data_path_->supervise_poller(now);
   return network_->poll(now, *device_.mad, ready[1].revents != 0);
 }
 
@@ -116,7 +116,7 @@ void Lifecycle::check_health(Instant now) {
   }
   if (is_open() && device_.mad->gone()) fault({EIO, "the management device has gone"});
   if (is_running() && is_open()) {
-    if (auto error = path_->completion_error()) return fault({EIO, std::move(*error)});
+    if (auto error = data_path_->completion_error()) return fault({EIO, std::move(*error)});
     if (network_->is_stalled()) return fault({EIO, "the watchdog found that nothing completes"});
     if (broadcast_group() || now > running_since_ + kRejoinPatience) recovery_.on_restored();
   }
@@ -126,10 +126,10 @@ void Lifecycle::check_health(Instant now) {
 
 void Lifecycle::advance(Instant now) {
   if (is_running() && (!wants_queues() || discard_device_ || rebuild_queues_)) {
-    path_->close();
+    data_path_->close();
     phase_ = Phase::kQuiescing;
   }
-  if (phase_ == Phase::kQuiescing && (!path_ || path_->is_quiet())) destroy_queues();
+  if (phase_ == Phase::kQuiescing && (!data_path_ || data_path_->is_quiet())) destroy_queues();
   if (phase_ != Phase::kIdle) return;
   if (discard_device_) return close_device();
   if (now < recovery_.next_attempt() || (in_request_ && request_error_)) return;
@@ -193,7 +193,7 @@ void Lifecycle::on_built(Result<hca::BuiltQueues> built) {
       partition_ = built->pkey->key;
       network_->move_to_partition(*partition_);
     }
-    path_ = std::make_unique<DataPath>(port_, *built, network_->interface().fast_path());
+    data_path_ = std::make_unique<DataPath>(port_, *built, network_->interface().fast_path());
   } catch (...) {
     return attempt_failed(current_error());
   }
@@ -211,16 +211,16 @@ void Lifecycle::on_built(Result<hca::BuiltQueues> built) {
     }
   }
   follow_port(false);
-  path_->open();
+  data_path_->open();
 }
 
 void Lifecycle::destroy_queues() {
   network_->drop_data_path(Clock::now());
-  if (path_) {
-    surrendered_mbufs_ = path_->mbufs_on_adapter();
+  if (data_path_) {
+    surrendered_mbufs_ = data_path_->mbufs_on_adapter();
     quarantine_ = std::make_shared<Quarantine>(surrendered_mbufs_);
-    path_->surrender(*quarantine_);
-    path_.reset();
+    data_path_->surrender(*quarantine_);
+    data_path_.reset();
   }
   if (discard_device_) {
     network_->engine().cancel_all();  // Nothing reads their answers, however long closing takes.
@@ -265,11 +265,11 @@ void Lifecycle::close_device() {
 void Lifecycle::follow_port(bool reregister) {
   if (!is_open()) return;
   if (is_running() && device_.status.active() &&
-      hca::find_pkey(device_.status, partition_) != path_->pkey()) {
+      hca::find_pkey(device_.status, partition_) != data_path_->pkey()) {
     rebuild_queues_ = true;
   }
   const bool fits = is_running() && !rebuild_queues_;
-  network_->follow(device_, fits ? path_.get() : nullptr, reregister, Clock::now());
+  network_->follow(device_, fits ? data_path_.get() : nullptr, reregister, Clock::now());
 }
 
 // These two take their error by value, so that a lack of memory cannot stop them halfway.

@@ -24,7 +24,7 @@ class Lifecycle {
   };
 
   // The first steps open the device.
-  explicit Lifecycle(PortParts& port);
+  explicit Lifecycle(PortState& port);
 
   [[nodiscard]] Wakers step(Instant now) noexcept;
 
@@ -61,7 +61,7 @@ class Lifecycle {
   // These two are there once the device has been open, and tell of its last state.
   [[nodiscard]] const hca::OpenPort& device() const noexcept { return device_; }
   [[nodiscard]] Network& network() const noexcept { return *network_; }
-  [[nodiscard]] DataPath* data_path() const noexcept { return path_.get(); }
+  [[nodiscard]] DataPath* data_path() const noexcept { return data_path_.get(); }
   [[nodiscard]] const Recovery& recovery() const noexcept { return recovery_; }
   [[nodiscard]] std::optional<ipoib::Membership> broadcast_group() const;
 
@@ -84,12 +84,12 @@ class Lifecycle {
   void attempt_failed(Error error);
   void announce(Recovery::Event event, std::string_view why) const noexcept;
 
-  PortParts& port_;
+  PortState& port_;
   CommandThread commands_;
   PortMonitor monitor_;
   Recovery recovery_;
   std::unique_ptr<Network> network_;
-  std::unique_ptr<DataPath> path_;
+  std::unique_ptr<DataPath> data_path_;
   std::shared_ptr<Quarantine> quarantine_;  // Between the data path and the command.
 
   // What is wanted.

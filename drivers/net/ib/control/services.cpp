@@ -76,10 +76,10 @@ void Services::end() noexcept {
 }
 
 std::int32_t Services::run_poller(void* self) noexcept {
-  PollerSeat& seat = static_cast<Services*>(self)->seat_;
-  if (!seat.gate.enter()) return -EAGAIN;
-  const unsigned moved = seat.poller->poll(Poller::Role::kService);
-  seat.gate.leave();
+  PollerTarget& poller_target = static_cast<Services*>(self)->poller_target_;
+  if (!poller_target.gate.enter()) return -EAGAIN;
+  const unsigned moved = poller_target.poller->poll(RxQp::Role::kService);
+  poller_target.gate.leave();
   return moved != 0 ? 0 : -EAGAIN;
 }
 

@@ -14,7 +14,7 @@ class Services {
  public:
   [[nodiscard]] static Services& for_port(const std::string& name);
 
-  [[nodiscard]] PollerSeat& seat() noexcept { return seat_; }
+  [[nodiscard]] PollerTarget& poller_target() noexcept { return poller_target_; }
 
   // Registers the services, if that has not been done, and has NAME_mad call `step`.
   void begin(std::function<void()> step);
@@ -30,7 +30,7 @@ class Services {
   static std::int32_t run_poller(void* self) noexcept;
   static std::int32_t run_mad(void* self) noexcept;
 
-  PollerSeat seat_;
+  PollerTarget poller_target_;
   alignas(RTE_CACHE_LINE_SIZE) Gate mad_gate_;
   std::function<void()> step_;
   std::uint64_t next_step_cycles_ = 0;

@@ -7,7 +7,7 @@ namespace ibpmd::driver {
 
 class StatusBoard {
  public:
-  StatusBoard(rte_eth_dev& ethdev, PortParts& port) : ethdev_{ethdev}, port_{port} {}
+  StatusBoard(rte_eth_dev& ethdev, PortState& port) : ethdev_{ethdev}, port_{port} {}
 
   void update(const Lifecycle& lifecycle, Instant now) noexcept;
   // Logs why the link is down, unless that has been said.
@@ -17,7 +17,7 @@ class StatusBoard {
   void update_link(const Lifecycle& lifecycle, Instant now) noexcept;
 
   rte_eth_dev& ethdev_;
-  PortParts& port_;
+  PortState& port_;
   std::uint64_t published_ = 0;
   bool link_up_ = false;
   std::string explained_;

@@ -7,17 +7,17 @@ namespace {
 template <void (Network::*Set)(bool), bool On>
 int switch_filter(rte_eth_dev* dev) noexcept {
   return on_locked_port(dev,
-                        [](PortParts&, Lifecycle& lifecycle) { (lifecycle.network().*Set)(On); });
+                        [](PortState&, Lifecycle& lifecycle) { (lifecycle.network().*Set)(On); });
 }
 
 int set_mac(rte_eth_dev* dev, rte_ether_addr* address) noexcept {
-  return on_locked_port(dev, [=](PortParts&, Lifecycle& lifecycle) {
+  return on_locked_port(dev, [=](PortState&, Lifecycle& lifecycle) {
     lifecycle.network().set_mac(ipoib::load_mac(address->addr_bytes));
   });
 }
 
 int set_multicast_list(rte_eth_dev* dev, rte_ether_addr* list, std::uint32_t count) noexcept {
-  return on_locked_port(dev, [=](PortParts&, Lifecycle& lifecycle) {
+  return on_locked_port(dev, [=](PortState&, Lifecycle& lifecycle) {
     std::vector<ipoib::Mac> macs;
     for (const rte_ether_addr& address : std::span{list, list != nullptr ? count : 0}) {
       macs.push_back(ipoib::load_mac(address.addr_bytes));
@@ -31,7 +31,7 @@ int set_multicast_list(rte_eth_dev* dev, rte_ether_addr* list, std::uint32_t cou
 
 template <class Work>
 int on_rss(rte_eth_dev* dev, Work work) noexcept {
-  return on_locked_port(dev, [&](PortParts& port, Lifecycle&) { value_or_throw(work(port.rss)); });
+  return on_locked_port(dev, [&](PortState& port, Lifecycle&) { value_or_throw(work(port.rss)); });
 }
 
 }  // namespace

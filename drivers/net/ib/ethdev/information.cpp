@@ -39,7 +39,7 @@ int get_firmware_version(rte_eth_dev* dev, char* text, std::size_t room) noexcep
 
 // The queues lie in DPDK's shared memory.
 void describe_rx_queue(rte_eth_dev* dev, std::uint16_t index, rte_eth_rxq_info* info) noexcept {
-  const auto& queue = *static_cast<const ReceiveQueue*>(dev->data->rx_queues[index]);
+  const auto& queue = *static_cast<const RxQueue*>(dev->data->rx_queues[index]);
   info->mp = queue.pool;
   info->nb_desc = queue.descriptors;
   info->scattered_rx = dev->data->scattered_rx;
@@ -50,7 +50,7 @@ void describe_rx_queue(rte_eth_dev* dev, std::uint16_t index, rte_eth_rxq_info* 
 }
 
 void describe_tx_queue(rte_eth_dev* dev, std::uint16_t index, rte_eth_txq_info* info) noexcept {
-  const auto& queue = *static_cast<const SendQueue*>(dev->data->tx_queues[index]);
+  const auto& queue = *static_cast<const TxQueue*>(dev->data->tx_queues[index]);
   info->nb_desc = queue.descriptors;
   info->conf.tx_deferred_start = queue.deferred_start;
   info->conf.offloads = dev->data->dev_conf.txmode.offloads;

@@ -6,7 +6,7 @@ namespace ibpmd::driver {
 namespace {
 
 int configure(rte_eth_dev* dev) noexcept {
-  return on_locked_port(dev, [dev](PortParts& port, Lifecycle&) {
+  return on_locked_port(dev, [dev](PortState& port, Lifecycle&) {
     rte_eth_conf& conf = dev->data->dev_conf;
     if (conf.rxmode.mq_mode != RTE_ETH_MQ_RX_NONE && conf.rxmode.mq_mode != RTE_ETH_MQ_RX_RSS) {
       fail(ENOTSUP, "of the multi-queue receive modes only RSS is supported");
@@ -43,7 +43,7 @@ bool promises_no_chains(const rte_eth_dev* dev) {
          (offloads & RTE_ETH_TX_OFFLOAD_MULTI_SEGS) == 0;
 }
 
-RunConfig prepare_to_run(rte_eth_dev* dev, PortParts& port, const Lifecycle& lifecycle) {
+RunConfig prepare_to_run(rte_eth_dev* dev, PortState& port, const Lifecycle& lifecycle) {
   const rte_eth_dev_data& data = *dev->data;
   if (data.nb_rx_queues == 0) {
     fail(EINVAL, "set up a receive queue, even if nothing reads it: ARP replies need its mbufs");
@@ -70,7 +70,7 @@ RunConfig prepare_to_run(rte_eth_dev* dev, PortParts& port, const Lifecycle& lif
   return {.rx_queues = data.nb_rx_queues,
           .tx_queues = data.nb_tx_queues,
           .pool = pool,
-          .mbufs_per_entry = scatters(dev) ? std::min(mbufs, hca::kMaxReceivePieces - 1) : 1,
+          .mbufs_per_entry = scatters(dev) ? std::min(mbufs, hca::kMaxReceiveSges - 1) : 1,
           .simd = choose_simd(),
           .no_chains = promises_no_chains(dev),
           .link_events = data.dev_conf.intr_conf.lsc != 0,
@@ -78,7 +78,7 @@ RunConfig prepare_to_run(rte_eth_dev* dev, PortParts& port, const Lifecycle& lif
 }
 
 // testpmd forwards only on queues that say they are started.
-void publish_queue_states(rte_eth_dev* dev, const PortParts& port, bool running) {
+void publish_queue_states(rte_eth_dev* dev, const PortState& port, bool running) {
   const auto state = [running](const auto& queue) {
     return running && queue->started ? RTE_ETH_QUEUE_STATE_STARTED : RTE_ETH_QUEUE_STATE_STOPPED;
   };
@@ -90,32 +90,32 @@ void publish_queue_states(rte_eth_dev* dev, const PortParts& port, bool running)
 
 int start(rte_eth_dev* dev) noexcept {
   return on_port(dev, [dev](Port& port) {
-    const RunConfig config = port.with([dev](PortParts& parts, const Lifecycle& lifecycle) {
-      return prepare_to_run(dev, parts, lifecycle);
+    const RunConfig config = port.with([dev](PortState& state, const Lifecycle& lifecycle) {
+      return prepare_to_run(dev, state, lifecycle);
     });
     port.start(config, dev->data->mtu);
     dev->data->scattered_rx = config.mbufs_per_entry > 1;
-    port.with([dev](PortParts& parts, Lifecycle&) { publish_queue_states(dev, parts, true); });
+    port.with([dev](PortState& state, Lifecycle&) { publish_queue_states(dev, state, true); });
   });
 }
 
 int stop(rte_eth_dev* dev) noexcept {
   return on_port(dev, [dev](Port& port) {
     port.stop();
-    port.with([dev](PortParts& parts, Lifecycle&) { publish_queue_states(dev, parts, false); });
+    port.with([dev](PortState& state, Lifecycle&) { publish_queue_states(dev, state, false); });
   });
 }
 
 // ethdev has compared it with max_mtu, which is the broadcast group's once that is joined.
 int set_mtu(rte_eth_dev* dev, std::uint16_t mtu) noexcept {
-  return on_locked_port(dev, [=](PortParts& port, const Lifecycle& lifecycle) {
+  return on_locked_port(dev, [=](PortState& port, const Lifecycle& lifecycle) {
     if (lifecycle.is_started()) check_mtu_fits(dev, port.run.pool, mtu);
   });
 }
 
 int is_removed(rte_eth_dev* dev) noexcept {
   bool removed = false;
-  (void)on_locked_port(dev, [&](PortParts&, const Lifecycle& lifecycle) {
+  (void)on_locked_port(dev, [&](PortState&, const Lifecycle& lifecycle) {
     removed = lifecycle.recovery().is_removed();
   });
   return removed ? 1 : 0;

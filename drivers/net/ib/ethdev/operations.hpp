@@ -45,7 +45,7 @@ template <class Work>
   return port ? guarded(dev->data->name, [&] { work(*port); }) : -ENODEV;
 }
 
-// `work` gets the port's parts and its lifecycle, under the control lock.
+// `work` gets the port's state and its lifecycle, under the control lock.
 template <class Work>
 [[nodiscard]] int on_locked_port(const rte_eth_dev* dev, Work work) noexcept {
   return on_port(dev, [&](Port& port) { port.with(work); });

@@ -6,7 +6,7 @@
 namespace ibpmd::driver {
 namespace {
 
-void check_pool(const PortParts& port, std::uint16_t index, const rte_mempool* pool) {
+void check_pool(const PortState& port, std::uint16_t index, const rte_mempool* pool) {
   if ((pool->flags & (RTE_MEMPOOL_F_SP_PUT | RTE_MEMPOOL_F_SC_GET)) != 0 ||
       std::string_view{rte_mempool_get_ops(pool->ops_index)->name}.starts_with("ring_sp") ||
       std::string_view{rte_mempool_get_ops(pool->ops_index)->name}.ends_with("_sc")) {
@@ -20,18 +20,18 @@ void check_pool(const PortParts& port, std::uint16_t index, const rte_mempool* p
   }
 }
 
-int node_for(const PortParts& port, unsigned socket) {
+int node_for(const PortState& port, unsigned socket) {
   return static_cast<int>(socket) == SOCKET_ID_ANY ? port.node : static_cast<int>(socket);
 }
 
 int set_up_rx_queue(rte_eth_dev* dev, std::uint16_t index, std::uint16_t descriptors,
                     unsigned socket, const rte_eth_rxconf* conf, rte_mempool* pool) noexcept {
-  return on_locked_port(dev, [=](PortParts& port, Lifecycle&) {
+  return on_locked_port(dev, [=](PortState& port, Lifecycle&) {
     check_pool(port, index, pool);
     const Node node{node_for(port, socket)};
     auto& queue = port.queues.rx[index];
-    queue.reset(new (node) ReceiveQueue{node.number, port.snapshot.counted.rx[index], pool,
-                                        std::bit_ceil(descriptors)});
+    queue.reset(new (node) RxQueue{node.number, port.snapshot.counted.rx[index], pool,
+                                   std::bit_ceil(descriptors)});
     queue->deferred_start = conf->rx_deferred_start != 0;
     dev->data->rx_queues[index] = queue.get();
   });
@@ -39,9 +39,9 @@ int set_up_rx_queue(rte_eth_dev* dev, std::uint16_t index, std::uint16_t descrip
 
 int set_up_tx_queue(rte_eth_dev* dev, std::uint16_t index, std::uint16_t descriptors,
                     unsigned socket, const rte_eth_txconf* conf) noexcept {
-  return on_locked_port(dev, [=](PortParts& port, Lifecycle&) {
+  return on_locked_port(dev, [=](PortState& port, Lifecycle&) {
     auto& queue = port.queues.tx[index];
-    queue.reset(new (Node{node_for(port, socket)}) SendQueue{std::bit_ceil(descriptors)});
+    queue.reset(new (Node{node_for(port, socket)}) TxQueue{std::bit_ceil(descriptors)});
     queue->deferred_start = conf->tx_deferred_start != 0;
     dev->data->tx_queues[index] = queue.get();
   });
@@ -60,8 +60,8 @@ void shut(Gate& gate) {
 
 template <bool Started>
 int switch_rx_queue(rte_eth_dev* dev, std::uint16_t index) noexcept {
-  return on_locked_port(dev, [=](PortParts& port, const Lifecycle& lifecycle) {
-    ReceiveQueue& queue = *port.queues.rx[index];
+  return on_locked_port(dev, [=](PortState& port, const Lifecycle& lifecycle) {
+    RxQueue& queue = *port.queues.rx[index];
     queue.started = false;
     shut(queue.gate);
     // On starting too, since the poller may have been delivering when the queue stopped.
@@ -75,8 +75,8 @@ int switch_rx_queue(rte_eth_dev* dev, std::uint16_t index) noexcept {
 
 template <bool Started>
 int switch_tx_queue(rte_eth_dev* dev, std::uint16_t index) noexcept {
-  return on_locked_port(dev, [=](PortParts& port, const Lifecycle& lifecycle) {
-    SendQueue& queue = *port.queues.tx[index];
+  return on_locked_port(dev, [=](PortState& port, const Lifecycle& lifecycle) {
+    TxQueue& queue = *port.queues.tx[index];
     shut(queue.gate);
     queue.started = Started;
     if (lifecycle.is_running()) {
@@ -89,7 +89,7 @@ int switch_tx_queue(rte_eth_dev* dev, std::uint16_t index) noexcept {
 
 template <bool Receive>
 int describe_burst_mode(rte_eth_dev* dev, std::uint16_t, rte_eth_burst_mode* mode) noexcept {
-  return on_locked_port(dev, [=](PortParts& port, const Lifecycle& lifecycle) {
+  return on_locked_port(dev, [=](PortState& port, const Lifecycle& lifecycle) {
     const DataPath* path = lifecycle.data_path();
     if (path == nullptr) return (void)snprintf(mode->info, sizeof mode->info, "not chosen yet");
     const char* poller = path->poller().runs_on_service() ? ", service poller" : ", inline poller";
@@ -105,10 +105,10 @@ void add_queues(eth_dev_ops& operations) {
   operations.rx_queue_setup = set_up_rx_queue;
   operations.tx_queue_setup = set_up_tx_queue;
   operations.rx_queue_release = [](rte_eth_dev* dev, std::uint16_t index) {
-    (void)on_locked_port(dev, [=](PortParts& port, Lifecycle&) { port.queues.rx[index].reset(); });
+    (void)on_locked_port(dev, [=](PortState& port, Lifecycle&) { port.queues.rx[index].reset(); });
   };
   operations.tx_queue_release = [](rte_eth_dev* dev, std::uint16_t index) {
-    (void)on_locked_port(dev, [=](PortParts& port, Lifecycle&) { port.queues.tx[index].reset(); });
+    (void)on_locked_port(dev, [=](PortState& port, Lifecycle&) { port.queues.tx[index].reset(); });
   };
   operations.rx_queue_start = switch_rx_queue<true>;
   operations.rx_queue_stop = switch_rx_queue<false>;

@@ -46,7 +46,7 @@ void probe_secondary(rte_vdev_device* vdev) {
   rte_eth_dev_probing_finish(dev);
 }
 
-void describe(rte_eth_dev& dev, const PortParts& port, const Lifecycle& lifecycle) noexcept {
+void describe(rte_eth_dev& dev, const PortState& port, const Lifecycle& lifecycle) noexcept {
   ipoib::store_mac(dev.data->mac_addrs->addr_bytes, lifecycle.network().interface().mac());
   if (port.node != SOCKET_ID_ANY) dev.data->numa_node = port.node;
   port.snapshot.max_tx_queues = port.devargs.single_qp ? 1 : kMaxQueues;
@@ -73,7 +73,7 @@ void probe_primary(rte_vdev_device* vdev) {
   dev->rx_queue_count = [](void* queue) -> QueueCount { return rx_queue_count(queue); };
   dev->rx_descriptor_status = rx_descriptor_status;
   dev->tx_descriptor_status = tx_descriptor_status;
-  Port::probe(*dev, std::move(devargs))->with([&](PortParts& port, const Lifecycle& lifecycle) {
+  Port::probe(*dev, std::move(devargs))->with([&](PortState& port, const Lifecycle& lifecycle) {
     describe(*dev, port, lifecycle);
   });
   rte_eth_dev_probing_finish(dev.release());

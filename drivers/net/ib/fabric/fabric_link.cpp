@@ -12,7 +12,7 @@ using FailureKind = ipoib::Failure::Kind;
 // A late answer to any of the tries counts, so an SA that is 10 s behind is still heard.
 constexpr mad::Options kSaOptions{
     .timeout = 250ms, .max_timeout = 1s, .retries = 12, .deadline = 20s};
-constexpr mad::Options kFarewellOptions{.timeout = 200ms, .retries = 1, .deadline = 1s};
+constexpr mad::Options kCleanupOptions{.timeout = 200ms, .retries = 1, .deadline = 1s};
 
 ipoib::Failure to_failure(const mad::Failure& failure) {
   if (failure.kind != mad::Failure::Kind::kRefused)
@@ -31,7 +31,7 @@ mad::JoinState to_mad(ipoib::JoinState state) { return mad::JoinState{raw(state)
 }  // namespace
 
 void FabricLink::connect(DataPath& path, SendResources& resources, const Gid& gid, PKey pkey) {
-  path_ = &path;
+  data_path_ = &path;
   resources_ = &resources;
   gid_ = gid;
   pkey_ = pkey;
@@ -48,7 +48,7 @@ void FabricLink::disconnect() {
   }
   while (!attached_.empty()) stop_receiving(Gid{attached_.begin()->first});
   qkey_.reset();
-  path_ = nullptr;
+  data_path_ = nullptr;
   resources_ = nullptr;
 }
 
@@ -122,7 +122,7 @@ void FabricLink::on_joined(const Ticket& ticket, const ipoib::JoinRequest& join,
       [=, this](const Status& status) {
         if (!is_current(ticket)) return;
         if (status) {
-          if (new_qkey) path_->addresses().set_qkey(qkey);
+          if (new_qkey) data_path_->addresses().set_qkey(qkey);
           return finish_join(ticket, membership);
         }
         if (new_qkey) qkey_.reset();
@@ -147,13 +147,13 @@ void FabricLink::stop_receiving(const Gid& mgid) {
 }
 
 void FabricLink::leave(const Gid& mgid, ipoib::JoinState state) {
-  submit_farewell(mad::sa::leave(mgid, gid_, to_mad(state)));
+  submit_cleanup(mad::sa::leave(mgid, gid_, to_mad(state)));
 }
 
-void FabricLink::submit_farewell(mad::Query<std::monostate> query) {
+void FabricLink::submit_cleanup(mad::Query<std::monostate> query) {
   engine_.submit(
-      std::move(query), [this](const auto&) { --farewells_; }, kFarewellOptions);
-  ++farewells_;
+      std::move(query), [this](const auto&) { --cleanups_; }, kCleanupOptions);
+  ++cleanups_;
 }
 
 ipoib::Route FabricLink::route(ipoib::AddressHandle handle, Qpn qpn) {
@@ -164,7 +164,7 @@ void FabricLink::release(ipoib::AddressHandle handle) { resources_->release(hand
 
 bool FabricLink::send(ipoib::Route route, ipoib::EtherType type, ByteView payload,
                       bool for_application) {
-  if (path_->service_sender().send_copy(route, raw(type), payload) != Sender::Outcome::kSent) {
+  if (data_path_->control_qp().send_copy(route, raw(type), payload) != TxQp::Outcome::kSent) {
     return false;
   }
   Counters& counters = port_.snapshot.counted.service;

@@ -12,7 +12,7 @@ namespace ibpmd::driver {
 
 class FabricLink final : public ipoib::Link {
  public:
-  FabricLink(PortParts& port, mad::Engine& engine, CommandThread& commands)
+  FabricLink(PortState& port, mad::Engine& engine, CommandThread& commands)
       : port_{port}, engine_{engine}, commands_{commands} {}
 
   // Call these before the interface attaches, and after it has detached.
@@ -22,8 +22,8 @@ class FabricLink final : public ipoib::Link {
   // Gives the interface the results that are ready.
   void report_to(ipoib::Interface& interface, Instant now);
   // Asks the SA for something whose outcome does not matter, but that a stop should wait for.
-  void submit_farewell(mad::Query<std::monostate> query);
-  [[nodiscard]] bool has_farewells() const noexcept { return farewells_ != 0; }
+  void submit_cleanup(mad::Query<std::monostate> query);
+  [[nodiscard]] bool has_cleanup_pending() const noexcept { return cleanups_ != 0; }
 
   void resolve_path(ipoib::RequestId request, const Gid& destination) override;
   void join(ipoib::RequestId request, const ipoib::JoinRequest& join) override;
@@ -48,15 +48,15 @@ class FabricLink final : public ipoib::Link {
                  const ipoib::Membership& membership);
   void finish_join(const Ticket& ticket, ipoib::Membership membership);
 
-  PortParts& port_;
+  PortState& port_;
   mad::Engine& engine_;
   CommandThread& commands_;
-  DataPath* path_ = nullptr;
+  DataPath* data_path_ = nullptr;
   SendResources* resources_ = nullptr;
   Gid gid_;
   PKey pkey_{};
   std::uint64_t connection_ = 0;
-  unsigned farewells_ = 0;
+  unsigned cleanups_ = 0;
 
   std::map<ipoib::RequestId, mad::RequestId> at_sa_;
   // As they will be once the commands under way have run.

@@ -16,7 +16,7 @@ ipoib::Registry& process_registry() {
 
 }  // namespace
 
-Network::Network(PortParts& port, CommandThread& commands, Guid guid, PKey pkey)
+Network::Network(PortState& port, CommandThread& commands, Guid guid, PKey pkey)
     : port_{port},
       commands_{commands},
       engine_{raw(guid) + port.devargs.ipoib.id},
@@ -69,9 +69,9 @@ void Network::follow(const hca::OpenPort& port, DataPath* path, bool reregister,
                        attached_as_->active_mtu != status.active_mtu)) {
     detach(now);
   }
-  if (path != nullptr && path_ == nullptr) {
+  if (path != nullptr && data_path_ == nullptr) {
     resources_ = std::make_shared<SendResources>(port_, *path, commands_);
-    path_ = path;
+    data_path_ = path;
   }
   if (!usable) return;
   if (!attached_as_) {
@@ -107,7 +107,7 @@ void Network::detach(Instant now) {
   link_.disconnect();
   attached_as_.reset();
   if (!std::exchange(subscribed_, false)) return;
-  for (const mad::Trap trap : kTraps) link_.submit_farewell(mad::sa::unsubscribe(trap));
+  for (const mad::Trap trap : kTraps) link_.submit_cleanup(mad::sa::unsubscribe(trap));
 }
 
 void Network::drop_data_path(Instant now) {
@@ -115,16 +115,16 @@ void Network::drop_data_path(Instant now) {
   own_address_.reset();
   own_address_lid_ = {};
   resources_.reset();
-  path_ = nullptr;
+  data_path_ = nullptr;
   stalled_ = false;
 }
 
 Instant Network::poll(Instant now, mad::UmadPort& mad, bool readable) {
   if (readable || now >= engine_.next_deadline()) engine_.poll(now, mad);
   link_.report_to(*interface_, now);
-  if (path_ != nullptr) take_from_lcores(now);
+  if (data_path_ != nullptr) take_from_lcores(now);
   const Instant interface_due = interface_->poll(now);
-  if (path_ != nullptr) {
+  if (data_path_ != nullptr) {
     resources_->poll(now);
     watch(now);
   }
@@ -133,25 +133,25 @@ Instant Network::poll(Instant now, mad::UmadPort& mad, bool readable) {
 }
 
 void Network::take_from_lcores(Instant now) {
-  Handover::Record record;
-  Handover& control = path_->poller().control_datagrams();
+  ExceptionRing::Record record;
+  ExceptionRing& control = data_path_->poller().control_datagrams();
   for (unsigned count = 0; count < kRecordsInStep && control.pop(record); ++count) {
     if (attached_as_) interface_->on_control(record.view(), record.arrival, now);
   }
   const bool drained = take_frames(now);
   if (!interface_->has_unpublished_routes()) return route_release_.start_over();
-  const Sender::Progress sends = path_->service_sender().reclaim();
+  const TxQp::Progress sends = data_path_->control_qp().reclaim();
   if (!route_release_.is_due({drained, sends.posted, sends.completed}, now)) return;
   interface_->on_handover_drained();
   take_frames(now);  // Any that came just before their route must not wait for the next step.
 }
 
 bool Network::take_frames(Instant now) {
-  Handover::Record record;
+  ExceptionRing::Record record;
   bool drained = true;
-  for (Handover& handover : path_->handovers()) {
+  for (ExceptionRing& exceptions : data_path_->exception_rings()) {
     unsigned count = 0;
-    for (; count < kRecordsInStep && handover.pop(record); ++count) {
+    for (; count < kRecordsInStep && exceptions.pop(record); ++count) {
       interface_->on_outbound(record.view(), now);
     }
     drained = drained && count < kRecordsInStep;
@@ -175,17 +175,18 @@ void Network::acquire_own_address() {
 
 void Network::watch(Instant now) {
   if (!attached_as_ || !interface_->broadcast_group()) return watchdog_.reset();
-  if (!watchdog_) watchdog_.emplace(port_.devargs.watchdog, is_full_member(path_->pkey()->key));
+  if (!watchdog_)
+    watchdog_.emplace(port_.devargs.watchdog, is_full_member(data_path_->pkey()->key));
   if (!watchdog_->is_due(now)) return;
   acquire_own_address();
 
-  Sender& sender = path_->service_sender();
-  const Poller& poller = path_->poller();
-  const Sender::Progress sends = sender.reclaim();
+  TxQp& sender = data_path_->control_qp();
+  const RxQp& poller = data_path_->poller();
+  const TxQp::Progress sends = sender.reclaim();
   Watchdog::Observation seen{.receives = poller.completions(),
                              .service_posted = sends.posted,
                              .service_completed = sends.completed};
-  using Role = Poller::Role;
+  using Role = RxQp::Role;
   for (const Role role : {Role::kApplication, Role::kService, Role::kStandIn}) {
     seen.polls += poller.polls(role);
   }
@@ -196,9 +197,9 @@ void Network::watch(Instant now) {
   const Watchdog::Verdict verdict = watchdog_->check(seen, now);
   stalled_ = verdict == Watchdog::Verdict::kStalled;
   if (verdict != Watchdog::Verdict::kSendProbe || !own_address_) return;
-  const auto token = std::bit_cast<std::array<std::uint8_t, 8>>(path_->probe_token());
-  if (sender.send_copy(resources_->route(*own_address_, path_->receive_qpn()),
-                       hca::kExperimentalEtherType, token) == Sender::Outcome::kSent) {
+  const auto token = std::bit_cast<std::array<std::uint8_t, 8>>(data_path_->probe_token());
+  if (sender.send_copy(resources_->route(*own_address_, data_path_->receive_qpn()),
+                       hca::kExperimentalEtherType, token) == TxQp::Outcome::kSent) {
     watchdog_->on_probe_sent();
   }
 }

@@ -10,7 +10,7 @@ namespace ibpmd::driver {
 // Only the holder of the port's control lock calls it.
 class Network {
  public:
-  Network(PortParts& port, CommandThread& commands, Guid guid, PKey pkey);
+  Network(PortState& port, CommandThread& commands, Guid guid, PKey pkey);
   ~Network();
 
   // Only while there is no data path. What the application has set carries over.
@@ -30,7 +30,7 @@ class Network {
   // Does what is due, and returns when to call again. `readable`: a MAD is waiting.
   Instant poll(Instant now, mad::UmadPort& mad, bool readable);
   [[nodiscard]] bool is_stalled() const noexcept { return stalled_; }
-  [[nodiscard]] bool has_farewells() const noexcept { return link_.has_farewells(); }
+  [[nodiscard]] bool has_cleanup_pending() const noexcept { return link_.has_cleanup_pending(); }
 
   [[nodiscard]] ipoib::Interface& interface() const noexcept { return *interface_; }
   [[nodiscard]] mad::Engine& engine() noexcept { return engine_; }
@@ -45,7 +45,7 @@ class Network {
   void acquire_own_address();
   void watch(Instant now);
 
-  PortParts& port_;
+  PortState& port_;
   CommandThread& commands_;
   mad::Engine engine_;
   FabricLink link_;
@@ -55,7 +55,7 @@ class Network {
   bool all_multicast_ = false;
   std::vector<ipoib::Mac> multicast_macs_;
 
-  DataPath* path_ = nullptr;
+  DataPath* data_path_ = nullptr;
   std::shared_ptr<SendResources> resources_;
   std::optional<hca::PortStatus> attached_as_;
   bool subscribed_ = false;

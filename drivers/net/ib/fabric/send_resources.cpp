@@ -54,7 +54,7 @@ void SendResources::acquire(const Path& path, Acquired done) {
           self->free_indices_.push_back(index);
           return done(view.error());
         }
-        self->path_.addresses().set(index, *view);
+        self->data_path_.addresses().set(index, *view);
         self->handles_[index] = {self->by_path_.emplace(key, index), 1};
         done(ipoib::AddressHandle{index});
       });
@@ -69,9 +69,9 @@ void SendResources::release(ipoib::AddressHandle handle) {
 
 void SendResources::poll(Instant now) {
   register_missed_memory();
-  const std::uint32_t generation = path_.regions().generation();
+  const std::uint32_t generation = data_path_.regions().generation();
   if (std::exchange(regions_generation_, generation) != generation) {
-    for (const std::uint32_t slot : path_.regions().take_forgotten()) {
+    for (const std::uint32_t slot : data_path_.regions().take_forgotten()) {
       retired_.push_back({now, true, slot});
     }
   }
@@ -79,7 +79,7 @@ void SendResources::poll(Instant now) {
 }
 
 void SendResources::register_missed_memory() {
-  const auto reservation = path_.regions().reserve_missed();
+  const auto reservation = data_path_.regions().reserve_missed();
   if (!reservation) return;
   const std::uint32_t slot = reservation->slot;
   const Extent extent = whole_pages_of(reservation->extent);
@@ -91,7 +91,7 @@ void SendResources::register_missed_memory() {
         if (!lkey) {
           log(Level::kWarning, self->port_.name, "packets are copied: {}", lkey.error().message);
         }
-        self->path_.regions().publish(slot, lkey ? std::optional{*lkey} : std::nullopt);
+        self->data_path_.regions().publish(slot, lkey ? std::optional{*lkey} : std::nullopt);
         --self->regions_generation_;  // The memory may have gone meanwhile, so look again.
       },
       time_to_pin(extent.size));
@@ -120,7 +120,7 @@ void SendResources::destroy(const Retired& retired) {
   if (retired.is_region) {
     commands_.run("deregistering memory",
                   [=](hca::Adapter& adapter) { adapter.remove_region(index); });
-    path_.regions().release(index);
+    data_path_.regions().release(index);
   } else {
     commands_.run("destroying an address handle",
                   [=](hca::Adapter& adapter) { adapter.remove_address(index); });

@@ -18,14 +18,14 @@ class SendResources : public std::enable_shared_from_this<SendResources> {
  public:
   using Acquired = std::function<void(Result<ipoib::AddressHandle>)>;
 
-  SendResources(PortParts& port, DataPath& path, CommandThread& commands)
-      : port_{port}, path_{path}, commands_{commands} {}
+  SendResources(PortState& port, DataPath& path, CommandThread& commands)
+      : port_{port}, data_path_{path}, commands_{commands} {}
 
   // Gives one reference to the handle for a path: at once if there is one, else after a command.
   void acquire(const Path& path, Acquired done);
   void release(ipoib::AddressHandle handle);
   [[nodiscard]] ipoib::Route route(ipoib::AddressHandle handle, Qpn qpn) const noexcept {
-    return path_.addresses().route(static_cast<std::uint32_t>(handle), qpn);
+    return data_path_.addresses().route(static_cast<std::uint32_t>(handle), qpn);
   }
 
   // Registers memory that a send has missed, and destroys what no send can still be using.
@@ -49,8 +49,8 @@ class SendResources : public std::enable_shared_from_this<SendResources> {
   void destroy_retired(Instant now);
   void destroy(const Retired& retired);
 
-  PortParts& port_;
-  DataPath& path_;
+  PortState& port_;
+  DataPath& data_path_;
   CommandThread& commands_;
   std::multimap<Key, std::uint32_t> by_path_;
   std::vector<Handle> handles_;

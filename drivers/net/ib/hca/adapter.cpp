@@ -70,8 +70,7 @@ BuiltQueues Adapter::build_queues(const QueuePlan& plan) {
     shape.pkey_index = built.pkey ? built.pkey->index : 0;
     return fresh->endpoints.emplace_back(device(), shape);
   };
-  EndpointShape first{.receive_entries = plan.receive_entries,
-                      .receive_pieces = plan.receive_pieces};
+  EndpointShape first{.receive_entries = plan.receive_entries, .receive_sges = plan.receive_sges};
   if (plan.single_qp) {
     first.send_entries = plan.send_entries.empty() ? kServiceEntries : plan.send_entries.front();
     first.copy_bytes = kQueueCopyBytes;

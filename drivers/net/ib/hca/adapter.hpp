@@ -28,7 +28,7 @@ struct QueuePlan {
   bool check_direct_path = true;
   bool single_qp = false;
   std::uint32_t receive_entries = 0;
-  std::uint32_t receive_pieces = 0;
+  std::uint32_t receive_sges = 0;
   std::vector<std::uint32_t> send_entries;
   std::vector<Extent> receive_memory;
 };

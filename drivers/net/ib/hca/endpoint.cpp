@@ -54,7 +54,7 @@ Endpoint::Endpoint(const Device& device, const EndpointShape& shape) {
       receive_.direct_qp.rq.wqe_cnt != shape.receive_entries ||
       (shape.receive_entries != 0 &&
        receive_.direct_qp.rq.stride !=
-           std::bit_ceil(shape.receive_pieces) * sizeof(mlx5_wqe_data_seg))) {
+           std::bit_ceil(shape.receive_sges) * sizeof(mlx5_wqe_data_seg))) {
     fail(ENOTSUP,
          "libmlx5 sized the rings in a way that the direct path does not know; use "
          "path=verbs");
@@ -94,8 +94,8 @@ void Endpoint::make_queue_pair(const Device& device, const EndpointShape& shape)
   // Not every adapter takes an empty queue.
   attributes.cap = {.max_send_wr = std::max(shape.send_entries, 1U),
                     .max_recv_wr = std::max(shape.receive_entries, 1U),
-                    .max_send_sge = 1 + kMaxSendPieces,
-                    .max_recv_sge = shape.receive_pieces,
+                    .max_send_sge = 1 + kMaxSendSges,
+                    .max_recv_sge = shape.receive_sges,
                     .max_inline_data = kIpoibHeaderSize + kMaxInlinePayload};
   ibv_pd* const domain = parent_domain_ ? parent_domain_.get() : device.domain();
   ibv_qp* qp = ibv_create_qp(domain, &attributes);

@@ -13,7 +13,7 @@ struct EndpointShape {
   std::uint16_t pkey_index = 0;
   std::uint32_t send_entries = 0;  // Powers of two. 0 for a QP that does not go that way.
   std::uint32_t receive_entries = 0;
-  std::uint32_t receive_pieces = 1;
+  std::uint32_t receive_sges = 1;
   std::uint32_t copy_bytes = 0;  // The size of the send queue's buffer.
 };
 

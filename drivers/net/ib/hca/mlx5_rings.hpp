@@ -1,4 +1,4 @@
-// The direct path: writes mlx5 work requests and reads completions without libmlx5. The layouts
+// The direct path: writes mlx5 WQEs and reads completions without libmlx5. The layouts
 // are those of <infiniband/mlx5dv.h>; each barrier is where libmlx5 has one.
 #pragma once
 
@@ -46,11 +46,11 @@ inline void write_record(__be32& record, std::uint32_t value) noexcept {
   fault.raise(CompletionFault::Kind::kSyndrome, sending, load<mlx5_err_cqe>(&cqe).syndrome);
 }
 
-inline void write_pointer(void* segment, const Piece& piece) noexcept {
+inline void write_pointer(void* segment, const Sge& sge) noexcept {
   static_assert(offsetof(mlx5_wqe_data_seg, lkey) == offsetof(mlx5_wqe_data_seg, byte_count) + 4);
   auto* pointer = static_cast<mlx5_wqe_data_seg*>(segment);
-  store_be<std::uint64_t>(pointer, std::uint64_t{piece.length} << 32 | piece.lkey);
-  store_be<std::uint64_t>(&pointer->addr, reinterpret_cast<std::uintptr_t>(piece.data));
+  store_be<std::uint64_t>(pointer, std::uint64_t{sge.length} << 32 | sge.lkey);
+  store_be<std::uint64_t>(&pointer->addr, reinterpret_cast<std::uintptr_t>(sge.data));
 }
 
 }  // namespace mlx5
@@ -85,16 +85,16 @@ class Mlx5SendRing {
 
     template <Simd Level>
     [[gnu::always_inline]] void post(Destination route, IpoibHeader header,
-                                     std::span<const Piece> pieces) noexcept {
+                                     std::span<const Sge> sges) noexcept {
       std::uint8_t* data = entry_ + MLX5_SEND_WQE_BB;
       write_address<Level>(route);
       store(data, std::array{big_endian(MLX5_INLINE_SEG + kIpoibHeaderSize), raw(header)});
-      for (const Piece& piece : pieces) mlx5::write_pointer(data += 16, piece);
-      finish(1 + pieces.size());
+      for (const Sge& sge : sges) mlx5::write_pointer(data += 16, sge);
+      finish(1 + sges.size());
     }
 
     // An entry that sends nothing, to carry a request for a completion.
-    void post_nothing() noexcept {
+    void post_nop() noexcept {
       constexpr std::uint64_t kToNop = std::uint64_t{MLX5_OPCODE_SEND ^ MLX5_OPCODE_NOP} << 32;
       for (unsigned block = 0; block < 2; ++block) {
         std::memset(entry_, 0, sizeof(mlx5_wqe_ctrl_seg));
@@ -277,16 +277,16 @@ class Mlx5ReceiveRing {
   // Consecutive entries that do not wrap.
   class Batch {
    public:
-    // For a ring whose entries have two pieces, of which the second never changes.
+    // For a ring whose entries have two SGEs, of which the second never changes.
     void set_only_address(std::size_t index, const void* data) const noexcept {
       entries_[index * 2].addr = big_endian<std::uint64_t>(reinterpret_cast<std::uintptr_t>(data));
     }
-    void set_address(std::size_t index, unsigned piece, const void* data) const noexcept {
-      entries_[index * stride_ + piece].addr =
+    void set_address(std::size_t index, unsigned sge, const void* data) const noexcept {
+      entries_[index * stride_ + sge].addr =
           big_endian<std::uint64_t>(reinterpret_cast<std::uintptr_t>(data));
     }
-    void set_lkey(unsigned index, unsigned piece, std::uint32_t lkey) const noexcept {
-      entries_[index * stride_ + piece].lkey = big_endian(lkey);
+    void set_lkey(unsigned index, unsigned sge, std::uint32_t lkey) const noexcept {
+      entries_[index * stride_ + sge].lkey = big_endian(lkey);
     }
 
     Completions completions;
@@ -299,7 +299,7 @@ class Mlx5ReceiveRing {
   };
 
   // Every entry starts as a copy of `layout`.
-  Mlx5ReceiveRing(const QueueView& queue, std::span<const Piece> layout,
+  Mlx5ReceiveRing(const QueueView& queue, std::span<const Sge> layout,
                   CompletionFault& fault) noexcept
       : cqes_{static_cast<const mlx5_cqe64*>(queue.direct_cq.buf)},
         entries_{static_cast<mlx5_wqe_data_seg*>(queue.direct_qp.rq.buf)},
@@ -309,10 +309,10 @@ class Mlx5ReceiveRing {
         size_{queue.entries},
         cq_size_{queue.direct_cq.cqe_cnt},
         stride_{queue.direct_qp.rq.stride / static_cast<std::uint32_t>(sizeof *entries_)} {
-    const Piece end_of_list{nullptr, 0, MLX5_INVALID_LKEY};
+    const Sge end_of_list{nullptr, 0, MLX5_INVALID_LKEY};
     for (std::uint32_t at = 0; at < size_ * stride_; ++at) {
-      const std::uint32_t piece = at % stride_;
-      mlx5::write_pointer(&entries_[at], piece < layout.size() ? layout[piece] : end_of_list);
+      const std::uint32_t sge = at % stride_;
+      mlx5::write_pointer(&entries_[at], sge < layout.size() ? layout[sge] : end_of_list);
     }
   }
 

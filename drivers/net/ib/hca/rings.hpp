@@ -18,17 +18,17 @@ enum class Access : std::uint8_t { kDirect, kVerbs };
 inline constexpr unsigned kIpoibHeaderSize = 4;
 // IEEE keeps it for experiments. The self-check and the watchdog send it to themselves.
 inline constexpr std::uint16_t kExperimentalEtherType = 0x88b5;
-// With these two limits every mlx5 work request fits in two 64-byte blocks.
+// With these two limits every mlx5 WQE fits in two 64-byte blocks.
 inline constexpr unsigned kMaxInlinePayload = 56;
-inline constexpr unsigned kMaxSendPieces = 3;
+inline constexpr unsigned kMaxSendSges = 3;
 // An inline payload is read in whole vectors: from this far before it, to the limit above.
 inline constexpr unsigned kInlineLeadIn = 8;
 // Up to four mbufs, and the scratch buffer.
-inline constexpr unsigned kMaxReceivePieces = 5;
+inline constexpr unsigned kMaxReceiveSges = 5;
 inline constexpr unsigned kMaxBatch = 64;
 
 // Registered memory. Never empty: mlx5 reads a length of 0 as 2 GiB.
-struct Piece {
+struct Sge {
   const std::uint8_t* data = nullptr;
   std::uint32_t length = 0;
   std::uint32_t lkey = 0;

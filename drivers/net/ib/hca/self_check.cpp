@@ -14,7 +14,7 @@ using namespace std::chrono_literals;
 
 struct Shape {
   std::string_view name;
-  unsigned pieces;  // 0 for inline.
+  unsigned sges;  // 0 for inline.
   bool with_grh;
 };
 
@@ -27,7 +27,7 @@ constexpr std::array<Shape, 5> kShapes{{{"inline", 0, false},
 // Small, so that the datagrams go round every ring, the CQs included.
 constexpr std::uint32_t kCheckEntries = 8;
 constexpr unsigned kRounds = 2 * kCheckEntries + 1;
-constexpr std::uint32_t kPieceLength = 70;
+constexpr std::uint32_t kSgeLength = 70;
 // The payloads are at the start of the send queue's buffer, and the receive buffers after them.
 constexpr std::uint32_t kArea = 512;
 // Each receive is split here, as the scratch buffer and scattered receive split them.
@@ -46,8 +46,8 @@ class SelfCheck {
         always_grh_{device.identity().requires_grh},
         sends_{queue_, addresses_, fault_},
         receives_{endpoint_.receive_queue(),
-                  std::array{Piece{nullptr, kFirstPart, queue_.lkey},
-                             Piece{nullptr, kArea - kFirstPart, queue_.lkey}},
+                  std::array{Sge{nullptr, kFirstPart, queue_.lkey},
+                             Sge{nullptr, kArea - kFirstPart, queue_.lkey}},
                   fault_} {
     for (const bool with_grh : {false, true}) {
       handles_[with_grh] = device.make_address({.dgid = status.gid, .dlid = lid_}, with_grh);
@@ -69,7 +69,7 @@ class SelfCheck {
         sends_.end_run(1);
       }
       if (round % 2 == 1) {
-        sends_.begin_run().post_nothing();
+        sends_.begin_run().post_nop();
         sends_.end_run(1);
       }
       sends_.commit(true);
@@ -92,22 +92,22 @@ class SelfCheck {
 
   // Each round has other bytes, so that a stale buffer does not pass.
   [[nodiscard]] ByteView payload_of(const Shape& shape, unsigned round) const {
-    return queue_.buffer.subspan(kInlineLeadIn + round, shape.pieces == 0
+    return queue_.buffer.subspan(kInlineLeadIn + round, shape.sges == 0
                                                             ? kMaxInlinePayload - 3 * round
-                                                            : shape.pieces * kPieceLength);
+                                                            : shape.sges * kSgeLength);
   }
 
   void post(Mlx5SendRing::Run run, const Shape& shape, unsigned round) const {
     const ipoib::Route route = addresses_.route(shape.with_grh, queue_.qpn);
     const ByteView payload = payload_of(shape, round);
-    if (shape.pieces == 0) {
+    if (shape.sges == 0) {
       return run.post_inline<Simd::kPortable>(route, kHeader, payload.data(), payload.size());
     }
-    std::array<Piece, kMaxSendPieces> pieces;
-    for (unsigned index = 0; index < shape.pieces; ++index) {
-      pieces[index] = {&payload[index * kPieceLength], kPieceLength, queue_.lkey};
+    std::array<Sge, kMaxSendSges> sges;
+    for (unsigned index = 0; index < shape.sges; ++index) {
+      sges[index] = {&payload[index * kSgeLength], kSgeLength, queue_.lkey};
     }
-    run.post<Simd::kPortable>(route, kHeader, std::span{pieces}.first(shape.pieces));
+    run.post<Simd::kPortable>(route, kHeader, std::span{sges}.first(shape.sges));
   }
 
   std::optional<std::string> receive(const Shape& shape, unsigned round) {

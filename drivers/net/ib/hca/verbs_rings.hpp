@@ -8,8 +8,8 @@
 
 namespace ibpmd::driver::hca {
 
-[[nodiscard]] inline ibv_sge to_sge(const Piece& piece) noexcept {
-  return {reinterpret_cast<std::uintptr_t>(piece.data), piece.length, piece.lkey};
+[[nodiscard]] inline ibv_sge to_verbs(const Sge& sge) noexcept {
+  return {reinterpret_cast<std::uintptr_t>(sge.data), sge.length, sge.lkey};
 }
 
 class VerbsSendRing {
@@ -37,7 +37,7 @@ class VerbsSendRing {
                          std::bit_cast<std::uint64_t>(numbers)};
     }
 
-    // Joined here, because the provider calls memcpy() for each piece.
+    // Joined here, because the provider calls memcpy() for each SGE.
     template <Simd Level>
     [[gnu::always_inline]] void post_inline(Destination to, IpoibHeader header,
                                             const std::uint8_t* payload,
@@ -52,31 +52,31 @@ class VerbsSendRing {
     // Verbs cannot mix inline data and pointers, so the header comes from registered memory.
     template <Simd>
     [[gnu::always_inline]] void post(Destination to, IpoibHeader header,
-                                     std::span<const Piece> pieces) noexcept {
-      std::ranges::transform(pieces, list_ + 1, to_sge);
+                                     std::span<const Sge> sges) noexcept {
+      std::ranges::transform(sges, list_ + 1, to_verbs);
       list_->lkey = ring_->lkey_;
-      finish(to, header, header_, kIpoibHeaderSize, 1 + pieces.size(), 0);
+      finish(to, header, header_, kIpoibHeaderSize, 1 + sges.size(), 0);
     }
 
    private:
     friend VerbsSendRing;
 
-    [[gnu::always_inline]] void finish(Destination to, IpoibHeader header,
-                                       std::uint8_t* first_piece, std::uint32_t length,
-                                       std::size_t pieces, unsigned flags) noexcept {
+    [[gnu::always_inline]] void finish(Destination to, IpoibHeader header, std::uint8_t* first_sge,
+                                       std::uint32_t length, std::size_t sges,
+                                       unsigned flags) noexcept {
       Request& request = *request_++;
       header_ += kIpoibHeaderSize;
       store(&request.work.wr.ud, to);
-      store(first_piece, header);
+      store(first_sge, header);
       request.work.sg_list = list_;
-      list_->addr = reinterpret_cast<std::uintptr_t>(first_piece);
+      list_->addr = reinterpret_cast<std::uintptr_t>(first_sge);
       list_->length = length;
-      list_ += pieces;
+      list_ += sges;
       static_assert(offsetof(ibv_send_wr, opcode) == offsetof(ibv_send_wr, num_sge) + 4 &&
                     offsetof(ibv_send_wr, send_flags) == offsetof(ibv_send_wr, num_sge) + 8 &&
                     offsetof(ibv_send_wr, imm_data) == offsetof(ibv_send_wr, num_sge) + 12);
       store(reinterpret_cast<std::uint8_t*>(&request.work) + offsetof(ibv_send_wr, num_sge),
-            U32x4{static_cast<std::uint32_t>(pieces), IBV_WR_SEND, flags, 0});
+            U32x4{static_cast<std::uint32_t>(sges), IBV_WR_SEND, flags, 0});
     }
 
     Request* request_;
@@ -116,7 +116,7 @@ class VerbsSendRing {
     }
     Run run;
     run.request_ = &requests_[waiting_];
-    run.list_ = &lists_[waiting_ * (1 + kMaxSendPieces)];
+    run.list_ = &lists_[waiting_ * (1 + kMaxSendSges)];
     run.header_ = headers_ + (written_ & mask_) * kIpoibHeaderSize;
     run.ring_ = this;
     run.qkey_ = raw(addresses_.qkey());
@@ -175,7 +175,7 @@ class VerbsSendRing {
   std::uint32_t completed_ = 0;
   std::array<Request, kMaxBatch> requests_{};
   // Those of a run are packed, to take few cache lines.
-  std::array<ibv_sge, (1 + kMaxSendPieces) * kMaxBatch> lists_{};
+  std::array<ibv_sge, (1 + kMaxSendSges) * kMaxBatch> lists_{};
 };
 
 class VerbsReceiveRing {
@@ -209,11 +209,11 @@ class VerbsReceiveRing {
     void set_only_address(std::size_t index, const void* data) const noexcept {
       set_address(index, 0, data);
     }
-    void set_address(std::size_t index, unsigned piece, const void* data) const noexcept {
-      ring_->requests_[index].list[piece].addr = reinterpret_cast<std::uintptr_t>(data);
+    void set_address(std::size_t index, unsigned sge, const void* data) const noexcept {
+      ring_->requests_[index].list[sge].addr = reinterpret_cast<std::uintptr_t>(data);
     }
-    void set_lkey(unsigned index, unsigned piece, std::uint32_t lkey) const noexcept {
-      ring_->requests_[index].list[piece].lkey = lkey;
+    void set_lkey(unsigned index, unsigned sge, std::uint32_t lkey) const noexcept {
+      ring_->requests_[index].list[sge].lkey = lkey;
     }
 
     Completions completions;
@@ -224,7 +224,7 @@ class VerbsReceiveRing {
     VerbsReceiveRing* ring_;
   };
 
-  VerbsReceiveRing(const QueueView& queue, std::span<const Piece> layout,
+  VerbsReceiveRing(const QueueView& queue, std::span<const Sge> layout,
                    CompletionFault& fault) noexcept
       : qp_{queue.qp}, cq_{queue.cq}, fault_{fault} {
     ibv_recv_wr* next = nullptr;
@@ -232,7 +232,7 @@ class VerbsReceiveRing {
       request->work.next = std::exchange(next, &request->work);
       request->work.sg_list = request->list.data();
       request->work.num_sge = static_cast<int>(layout.size());
-      std::ranges::transform(layout, request->list.begin(), to_sge);
+      std::ranges::transform(layout, request->list.begin(), to_verbs);
     }
   }
   VerbsReceiveRing(const VerbsReceiveRing&) = delete;
@@ -283,7 +283,7 @@ class VerbsReceiveRing {
  private:
   struct alignas(64) Request {
     ibv_recv_wr work;
-    std::array<ibv_sge, kMaxReceivePieces> list;
+    std::array<ibv_sge, kMaxReceiveSges> list;
   };
 
   Batch stop(unsigned good, CompletionFault::Kind kind, unsigned code) noexcept {

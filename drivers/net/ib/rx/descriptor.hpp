@@ -45,15 +45,15 @@ inline constexpr unsigned kPrefetchDistance = 8;
 // What the poller puts in a queue's ring for each datagram. With it the poller need not touch the
 // mbuf, whose cache line then stays with the queue's core. It does so only to link a chain, and to
 // note the source of a datagram with a GRH.
-struct alignas(16) Notice {
+struct alignas(16) RxDescriptor {
   static constexpr std::uint32_t kLength = 0x1fff;
   static constexpr std::uint32_t kHasGrh = 0x2000;
   static constexpr std::uint32_t kHashed = 0x4000;
   static constexpr unsigned kSlidShift = 16;
   static_assert(kGrhSize + bytes_in(Mtu::k4096) <= kLength);
 
-  [[nodiscard]] static Notice of(rte_mbuf* mbuf, const hca::Completion& completion,
-                                 Rss::Hash hash) noexcept {
+  [[nodiscard]] static RxDescriptor of(rte_mbuf* mbuf, const hca::Completion& completion,
+                                       Rss::Hash hash) noexcept {
     // A field that means nothing without its offload flag.
     if (completion.has_grh) mbuf->hash.fdir.hi = raw(completion.source);
     return {mbuf, hash.value,
@@ -63,13 +63,14 @@ struct alignas(16) Notice {
 
   // Without the source, which only matters for a datagram to a group.
   [[nodiscard, gnu::always_inline]] hca::Completion completion() const noexcept {
-    return {facts & kLength, static_cast<Lid>(facts >> kSlidShift), Qpn{}, (facts & kHasGrh) != 0};
+    return {status & kLength, static_cast<Lid>(status >> kSlidShift), Qpn{},
+            (status & kHasGrh) != 0};
   }
   [[nodiscard]] Qpn source() const noexcept {
-    return Qpn{(facts & kHasGrh) != 0 ? mbuf->hash.fdir.hi : 0};
+    return Qpn{(status & kHasGrh) != 0 ? mbuf->hash.fdir.hi : 0};
   }
   [[nodiscard, gnu::always_inline]] Rss::Hash rss() const noexcept {
-    return {hash, facts / kHashed & 1};
+    return {hash, status / kHashed & 1};
   }
 
   // The mbuf, for freeing. DPDK's debug builds check its lengths, which only a chain has yet.
@@ -80,7 +81,7 @@ struct alignas(16) Notice {
 
   rte_mbuf* mbuf;
   std::uint32_t hash;
-  std::uint32_t facts;
+  std::uint32_t status;
 };
 
 }  // namespace ibpmd::driver

@@ -38,7 +38,7 @@ template <Simd Level>
 }  // namespace
 
 // Appending to a list for each queue would make every store wait for the hash that picks its list.
-[[gnu::noinline]] void Distributor::deliver() noexcept {
+[[gnu::noinline]] void Dispatcher::deliver() noexcept {
   with_simd(simd_, [this](auto level) {
     const std::size_t count = std::exchange(count_, 0);
     std::uint64_t left = count == 64 ? ~std::uint64_t{0} : (std::uint64_t{1} << count) - 1;
@@ -50,17 +50,17 @@ template <Simd Level>
   });
 }
 
-[[gnu::always_inline]] inline void Distributor::enqueue(const ReceiveQueue& queue,
-                                                        std::uint64_t packets) noexcept {
+[[gnu::always_inline]] inline void Dispatcher::enqueue(const RxQueue& queue,
+                                                       std::uint64_t packets) noexcept {
   if (!queue.started.load(std::memory_order_relaxed)) [[unlikely]] {
     return lose(packets, Stat::kRxQueueStopped);
   }
   rte_ring_zc_data room{};
   const unsigned queued = rte_ring_enqueue_zc_burst_elem_start(
-      queue.ring.get(), sizeof(Notice), std::popcount(packets), &room, nullptr);
+      queue.ring.get(), sizeof(RxDescriptor), std::popcount(packets), &room, nullptr);
   const auto copy_to = [&](void* start, unsigned count) {
-    for (Notice& place : std::span{static_cast<Notice*>(start), count}) {
-      place = notices_[std::countr_zero(packets)];
+    for (RxDescriptor& place : std::span{static_cast<RxDescriptor*>(start), count}) {
+      place = descs_[std::countr_zero(packets)];
       packets &= packets - 1;
     }
   };
@@ -74,11 +74,11 @@ template <Simd Level>
   }
 }
 
-[[gnu::noinline]] void Distributor::lose(std::uint64_t packets, Stat reason) noexcept {
+[[gnu::noinline]] void Dispatcher::lose(std::uint64_t packets, Stat reason) noexcept {
   std::array<rte_mbuf*, hca::kMaxBatch> mbufs;
   unsigned count = 0;
   for (; packets != 0; packets &= packets - 1) {
-    mbufs[count++] = notices_[std::countr_zero(packets)].discarded();
+    mbufs[count++] = descs_[std::countr_zero(packets)].discarded();
   }
   counters_[reason].add(count);
   rte_pktmbuf_free_bulk(mbufs.data(), count);

@@ -4,9 +4,9 @@
 
 namespace ibpmd::driver {
 
-Framer::Framer(const ipoib::FastPath& translator, rte_mempool* pool, std::uint16_t port_id,
+Framer::Framer(const ipoib::FastPath& fast_path, rte_mempool* pool, std::uint16_t port_id,
                bool no_chains, Counters& counters) noexcept
-    : translator_{&translator},
+    : fast_path_{&fast_path},
       counters_{&counters},
       datagram_offset_{buffer_offset_of(pool) + kDatagramOffset},
       first_room_{first_room_of(pool)},
@@ -21,35 +21,35 @@ Framer::Framer(const ipoib::FastPath& translator, rte_mempool* pool, std::uint16
                  has_pinned_buffers(pool) ? RTE_MBUF_F_EXTERNAL : 0};
 }
 
-[[gnu::noinline]] unsigned Framer::frame_any(std::span<const Notice> notices,
+[[gnu::noinline]] unsigned Framer::frame_any(std::span<const RxDescriptor> descs,
                                              rte_mbuf** frames) const noexcept {
   unsigned count = 0;
   std::uint64_t bytes = 0;
-  for (std::size_t index = 0; index < notices.size(); ++index) {
-    if (index + kPrefetchDistance < notices.size()) {
-      rte_mbuf* const& ahead = notices[index + kPrefetchDistance].mbuf;
+  for (std::size_t index = 0; index < descs.size(); ++index) {
+    if (index + kPrefetchDistance < descs.size()) {
+      rte_mbuf* const& ahead = descs[index + kPrefetchDistance].mbuf;
       finds_buffers_ ? prefetch<1>(&ahead, datagram_offset_) : prefetch_headers(datagram_in(ahead));
     }
-    if (!frame_one(notices[index])) continue;
-    frames[count++] = notices[index].mbuf;
-    bytes += notices[index].mbuf->pkt_len;
+    if (!frame_one(descs[index])) continue;
+    frames[count++] = descs[index].mbuf;
+    bytes += descs[index].mbuf->pkt_len;
   }
   (*counters_)[Stat::kRxPackets].add(count);
   (*counters_)[Stat::kRxBytes].add(bytes);
   return count;
 }
 
-inline bool Framer::frame_one(const Notice& notice) const noexcept {
-  rte_mbuf* const mbuf = notice.mbuf;
-  const hca::Completion completion = notice.completion();
+inline bool Framer::frame_one(const RxDescriptor& desc) const noexcept {
+  rte_mbuf* const mbuf = desc.mbuf;
+  const hca::Completion completion = desc.completion();
   const std::uint32_t contiguous = std::min(completion.length, first_room_);
   std::uint8_t* const datagram = datagram_in(mbuf);
   const ipoib::Inbound frame =
-      translator_->inbound(datagram, completion.length - kGrhSize, contiguous - kGrhSize,
-                           {completion.slid, completion.has_grh, notice.source()});
+      fast_path_->inbound(datagram, completion.length - kGrhSize, contiguous - kGrhSize,
+                          {completion.slid, completion.has_grh, desc.source()});
   if (frame.length == 0) {
     counters_->drop_inbound(frame.reason);
-    rte_pktmbuf_free(notice.discarded());
+    rte_pktmbuf_free(desc.discarded());
     return false;
   }
 
@@ -59,7 +59,7 @@ inline bool Framer::frame_one(const Notice& notice) const noexcept {
     type = ipoib::holds_be16(ether_type, RTE_ETHER_TYPE_ARP) ? RTE_PTYPE_L2_ETHER_ARP : kIpv6Type;
   }
   const std::uint16_t segments = mbuf->nb_segs;
-  describe(mbuf, type, frame.length, notice.rss());
+  describe(mbuf, type, frame.length, desc.rss());
   if (contiguous != completion.length) {
     mbuf->nb_segs = segments;
     mbuf->data_len = static_cast<std::uint16_t>(contiguous - kCompletionExcess);

@@ -9,22 +9,22 @@
 namespace ibpmd::driver {
 
 // A queue's counterpart of a ring's Completions.
-struct NoticeList {
+struct DescriptorList {
   [[nodiscard, gnu::always_inline]] hca::Completion one(std::size_t index) const noexcept {
-    return notices[index].completion();
+    return descs[index].completion();
   }
   [[nodiscard, gnu::always_inline]] hca::FourCompletions four(std::size_t first) const noexcept {
-    const U32x4 facts = hashes_and_facts(first)[1];
-    return {facts & kEach<Notice::kLength>, facts >> Notice::kSlidShift,
-            facts & kEach<Notice::kHasGrh>};
+    const U32x4 status = hashes_and_statuses(first)[1];
+    return {status & kEach<RxDescriptor::kLength>, status >> RxDescriptor::kSlidShift,
+            status & kEach<RxDescriptor::kHasGrh>};
   }
-  [[nodiscard, gnu::always_inline]] std::array<U32x4, 2> hashes_and_facts(
+  [[nodiscard, gnu::always_inline]] std::array<U32x4, 2> hashes_and_statuses(
       std::size_t first) const noexcept {
-    return word_pairs_at(four_of([&](int lane) { return notices + first + lane; }),
-                         offsetof(Notice, hash));
+    return word_pairs_at(four_of([&](int lane) { return descs + first + lane; }),
+                         offsetof(RxDescriptor, hash));
   }
 
-  const Notice* notices;
+  const RxDescriptor* descs;
 };
 
 // One for each receive queue, whose packets and bytes it counts.
@@ -32,13 +32,13 @@ class Framer {
  public:
   Framer() = default;
   // `no_chains`: see RunConfig.
-  Framer(const ipoib::FastPath& translator, rte_mempool* pool, std::uint16_t port_id,
-         bool no_chains, Counters& counters) noexcept;
+  Framer(const ipoib::FastPath& fast_path, rte_mempool* pool, std::uint16_t port_id, bool no_chains,
+         Counters& counters) noexcept;
 
   // Whether each buffer lies just after its mbuf. If not, only frame_any() may be called.
   [[nodiscard]] bool finds_buffers() const noexcept { return finds_buffers_; }
 
-  // The first few of a burst. frame_plain() prefetches the others as it goes.
+  // The first few of a burst. frame_unicast() prefetches the others as it goes.
   [[gnu::always_inline]] void prefetch_first(rte_mbuf* const* mbufs,
                                              std::size_t count) const noexcept {
     const std::size_t offset = datagram_offset_;
@@ -47,20 +47,20 @@ class Framer {
   }
 
   // Goes up to the first datagram that is not plain unicast IP in one mbuf, and returns its index.
-  // `arrivals` is a ring's Completions, or a NoticeList.
+  // `arrivals` is a ring's Completions, or a DescriptorList.
   template <Simd Level, class Arrivals>
-  [[gnu::always_inline]] std::size_t frame_plain(rte_mbuf* const* mbufs, std::size_t count,
-                                                 const Arrivals arrivals) const noexcept {
+  [[gnu::always_inline]] std::size_t frame_unicast(rte_mbuf* const* mbufs, std::size_t count,
+                                                   const Arrivals arrivals) const noexcept {
     std::size_t done = 0;
     if constexpr (Level != Simd::kPortable) {
       if (count >= 4) {
         done = with_simd<Level>(
-            [this, mbufs, count, arrivals](auto) { return frame_fours(mbufs, count, arrivals); });
+            [this, mbufs, count, arrivals](auto) { return frame_vec(mbufs, count, arrivals); });
       }
     }
     if (done != count) {
       done = with_simd<Level>([this, mbufs, done, count, arrivals](auto) {
-        return frame_singly(mbufs, done, count, arrivals);
+        return frame_scalar(mbufs, done, count, arrivals);
       });
     }
     (*counters_)[Stat::kRxPackets].add(done);
@@ -69,9 +69,9 @@ class Framer {
 
   // The same for a burst of one, without the calls.
   template <class Arrivals>
-  [[gnu::always_inline]] std::size_t frame_if_plain(rte_mbuf* const* mbuf,
-                                                    const Arrivals arrivals) const noexcept {
-    if (frame_singly(mbuf, 0, 1, arrivals) == 0) [[unlikely]] {
+  [[gnu::always_inline]] std::size_t frame_if_unicast(rte_mbuf* const* mbuf,
+                                                      const Arrivals arrivals) const noexcept {
+    if (frame_scalar(mbuf, 0, 1, arrivals) == 0) [[unlikely]] {
       return 0;
     }
     (*counters_)[Stat::kRxPackets].add();
@@ -79,7 +79,7 @@ class Framer {
   }
 
   // Takes any datagrams at all. Returns how many became frames; the rest are counted and freed.
-  [[nodiscard]] unsigned frame_any(std::span<const Notice> notices,
+  [[nodiscard]] unsigned frame_any(std::span<const RxDescriptor> descs,
                                    rte_mbuf** frames) const noexcept;
 
  private:
@@ -103,13 +103,13 @@ class Framer {
   }
 
   template <class Arrivals>
-  static constexpr bool kHasHashes = std::is_same_v<Arrivals, NoticeList>;
+  static constexpr bool kHasHashes = std::is_same_v<Arrivals, DescriptorList>;
 
   // Only IPv4.
   template <class Arrivals>
-  [[gnu::always_inline]] std::size_t frame_fours(rte_mbuf* const* mbufs, std::size_t count,
-                                                 const Arrivals arrivals) const noexcept {
-    const ipoib::FastPath& translator = *translator_;
+  [[gnu::always_inline]] std::size_t frame_vec(rte_mbuf* const* mbufs, std::size_t count,
+                                               const Arrivals arrivals) const noexcept {
+    const ipoib::FastPath& fast_path = *fast_path_;
     const std::size_t offset = datagram_offset_;
     const U32x4 longest = in_each_lane(first_room_);
     const U64x2 rearm = rearm_;
@@ -123,19 +123,19 @@ class Framer {
       const auto datagrams = four_of(
           [&](int lane) { return reinterpret_cast<std::uint8_t*>(mbufs[index + lane]) + offset; });
       if (!ipoib::FourAtOnce::inbound(
-              translator, datagrams,
-              completions.lengths - kEach<kGrhSize + ipoib::kIpoibHeaderSize>, completions.slids,
-              completions.grh_flags, where_greater(completions.lengths, longest))) [[unlikely]] {
+              fast_path, datagrams, completions.lengths - kEach<kGrhSize + ipoib::kIpoibHeaderSize>,
+              completions.slids, completions.grh_flags,
+              where_greater(completions.lengths, longest))) [[unlikely]] {
         break;
       }
       const U32x4 lengths = completions.lengths - kEach<kCompletionExcess>;
       U32x4 hashes{};
       U32x4 flags{};
       if constexpr (kHasHashes<Arrivals>) {
-        const auto both = arrivals.hashes_and_facts(index);
+        const auto both = arrivals.hashes_and_statuses(index);
         hashes = both[0];
-        flags = (both[1] & kEach<Notice::kHashed>) /
-                (Notice::kHashed / std::uint32_t{RTE_MBUF_F_RX_RSS_HASH});
+        flags = (both[1] & kEach<RxDescriptor::kHashed>) /
+                (RxDescriptor::kHashed / std::uint32_t{RTE_MBUF_F_RX_RSS_HASH});
       }
       describe_four(mbufs + index, rearm, flags, lengths, hashes);
       bytes += lengths;
@@ -145,10 +145,10 @@ class Framer {
   }
 
   template <class Arrivals>
-  [[gnu::always_inline]] std::size_t frame_singly(rte_mbuf* const* mbufs, std::size_t index,
+  [[gnu::always_inline]] std::size_t frame_scalar(rte_mbuf* const* mbufs, std::size_t index,
                                                   std::size_t count,
                                                   const Arrivals arrivals) const noexcept {
-    const ipoib::FastPath& translator = *translator_;
+    const ipoib::FastPath& fast_path = *fast_path_;
     const std::size_t offset = datagram_offset_;
     std::uint64_t bytes = 0;
     do {
@@ -157,12 +157,12 @@ class Framer {
       std::uint8_t* const datagram = reinterpret_cast<std::uint8_t*>(mbuf) + offset;
       const hca::Completion completion = arrivals.one(index);
       if (completion.length > first_room_ ||
-          !translator.inbound_at_once(datagram, completion.length - kGrhSize, completion.slid,
-                                      completion.has_grh)) [[unlikely]] {
+          !fast_path.inbound_at_once(datagram, completion.length - kGrhSize, completion.slid,
+                                     completion.has_grh)) [[unlikely]] {
         break;
       }
       Rss::Hash hash;
-      if constexpr (kHasHashes<Arrivals>) hash = arrivals.notices[index].rss();
+      if constexpr (kHasHashes<Arrivals>) hash = arrivals.descs[index].rss();
       const std::uint8_t* const ether_type = datagram - ipoib::kFrameLead + ipoib::kEtherTypeAt;
       describe(mbuf, ipoib::holds_be16(ether_type, RTE_ETHER_TYPE_IPV4) ? kIpv4Type : kIpv6Type,
                completion.length - kCompletionExcess, hash);
@@ -209,10 +209,10 @@ class Framer {
     describe_two.template operator()<2>();
   }
 
-  [[nodiscard]] bool frame_one(const Notice& notice) const noexcept;
+  [[nodiscard]] bool frame_one(const RxDescriptor& desc) const noexcept;
 
   U64x2 rearm_{};  // The fields from data_off to ol_flags.
-  const ipoib::FastPath* translator_ = nullptr;
+  const ipoib::FastPath* fast_path_ = nullptr;
   Counters* counters_ = nullptr;
   std::size_t datagram_offset_ = 0;
   std::uint32_t first_room_ = 0;

@@ -13,9 +13,9 @@ using hca::Completion;
 using hca::kMaxBatch;
 
 // The mbufs, and then the scratch buffer: no datagram is too long, so none can stop the QP.
-std::vector<hca::Piece> layout_of(const PollerSetup& setup) {
+std::vector<hca::Sge> layout_of(const RxQpSetup& setup) {
   const std::uint32_t lkey = setup.regions.front().lkey;
-  std::vector<hca::Piece> layout(setup.mbufs_per_entry, {nullptr, later_room_of(setup.pool), lkey});
+  std::vector<hca::Sge> layout(setup.mbufs_per_entry, {nullptr, later_room_of(setup.pool), lkey});
   layout.front().length = first_room_of(setup.pool);
   layout.push_back({setup.queue.buffer.data(),
                     static_cast<std::uint32_t>(setup.queue.buffer.size()), setup.queue.lkey});
@@ -23,13 +23,13 @@ std::vector<hca::Piece> layout_of(const PollerSetup& setup) {
 }
 
 template <class Ring>
-class RingPoller final : public Poller {
+class RxQpOn final : public RxQp {
   using Batch = typename Ring::Batch;
   using Completions = typename Ring::Completions;
 
  public:
-  explicit RingPoller(const PollerSetup& setup)
-      : Poller{setup.node},
+  explicit RxQpOn(const RxQpSetup& setup)
+      : RxQp{setup.node},
         simd_{setup.simd},
         port_id_{setup.port_id},
         first_room_{first_room_of(setup.pool)},
@@ -40,13 +40,12 @@ class RingPoller final : public Poller {
         slots_{setup.node, setup.pool, setup.regions, setup.queue.entries, setup.mbufs_per_entry},
         may_skip_ring_{slots_.is_uniform() && setup.queues.size() == 1},
         ring_{setup.queue, layout_of(setup), setup.fault},
-        distributor_{setup.queues, setup.rss, setup.counters, setup.simd} {
+        dispatcher_{setup.queues, setup.rss, setup.counters, setup.simd} {
     slots_.fill(ring_);
   }
 
-  std::uint16_t receive(ReceiveQueue& queue, rte_mbuf** frames,
-                        std::uint16_t room) noexcept override {
-    if (!may_skip_ring_ || distributor_.rss().enabled()) [[unlikely]] {
+  std::uint16_t receive(RxQueue& queue, rte_mbuf** frames, std::uint16_t room) noexcept override {
+    if (!may_skip_ring_ || dispatcher_.rss().enabled()) [[unlikely]] {
       return receive_through_ring(queue, frames, room);
     }
     return with_simd(simd_, [this, &queue, frames, room](auto level) {
@@ -64,13 +63,14 @@ class RingPoller final : public Poller {
       const Batch batch = take_batch(kMaxBatch - total);
       if (batch.size == 0) break;
       total += batch.size;
-      if (!slots_.is_uniform() ||
-          !with_simd(simd_, [&](auto level) { return sort<level>(batch, cache); })) [[unlikely]] {
-        sort_one_by_one(batch, cache);
+      if (!slots_.is_uniform() || !with_simd(simd_, [&](auto level) {
+            return dispatch_vec<level>(batch, cache);
+          })) [[unlikely]] {
+        dispatch_chains(batch, cache);
       }
       finish(batch);
     } while (total < kMaxBatch && slots_.has_just_wrapped());
-    if (total != 0) distributor_.deliver();
+    if (total != 0) dispatcher_.deliver();
     lock_.unlock();
     return total;
   }
@@ -88,15 +88,15 @@ class RingPoller final : public Poller {
     completions_.add(batch.size);
   }
 
-  [[gnu::noinline]] std::uint16_t receive_through_ring(ReceiveQueue& queue, rte_mbuf** frames,
+  [[gnu::noinline]] std::uint16_t receive_through_ring(RxQueue& queue, rte_mbuf** frames,
                                                        std::uint16_t room) noexcept {
     // With one queue, polling ahead of the reader would only move the backlog into its ring.
-    if (!distributor_.has_one_queue() || queue.waiting() < room) poll(Role::kApplication);
+    if (!dispatcher_.has_one_queue() || queue.waiting() < room) poll(Role::kApplication);
     return queue.receive_from_ring(frames, room);
   }
 
   template <Simd Level>
-  [[gnu::always_inline]] std::uint16_t receive_directly(ReceiveQueue& queue, rte_mbuf** frames,
+  [[gnu::always_inline]] std::uint16_t receive_directly(RxQueue& queue, rte_mbuf** frames,
                                                         std::uint16_t room) noexcept {
     if (!lock_.try_lock()) [[unlikely]] {
       return receive_through_ring(queue, frames, room);
@@ -124,7 +124,7 @@ class RingPoller final : public Poller {
   // Starts with `batch`, and goes on while there is room and more may have arrived.
   template <Simd Level>
   [[gnu::always_inline]] unsigned frame_batches(Batch batch, rte_mempool_cache* cache,
-                                                const ReceiveQueue& queue, rte_mbuf** frames,
+                                                const RxQueue& queue, rte_mbuf** frames,
                                                 unsigned room) noexcept {
     for (unsigned count = 0;;) {
       queue.framer.prefetch_first(slots_.at(0), batch.size);
@@ -157,8 +157,8 @@ class RingPoller final : public Poller {
     }
     // The sooner the better: the provider works while the prefetches are under way.
     if constexpr (Ring::kCopiesCompletions) finish(batch);
-    unsigned count = OfOne ? framer.frame_if_plain(mbufs, batch.completions)
-                           : framer.frame_plain<Level>(mbufs, batch.size, batch.completions);
+    unsigned count = OfOne ? framer.frame_if_unicast(mbufs, batch.completions)
+                           : framer.frame_unicast<Level>(mbufs, batch.size, batch.completions);
     if (count != batch.size) [[unlikely]] {
       count += frame_rest(batch.completions, count, batch.size, framer, mbufs);
     }
@@ -167,30 +167,30 @@ class RingPoller final : public Poller {
   }
 
   [[gnu::noinline]] void divert_to_ring(const Batch batch) noexcept {
-    sort_one_by_one(batch, slots_.own_cache());
+    dispatch_chains(batch, slots_.own_cache());
     finish(batch);
-    distributor_.deliver();
+    dispatcher_.deliver();
   }
 
   // Frames the batch's mbufs from `first` on, closes the gaps, and returns how many are left.
   [[gnu::noinline]] unsigned frame_rest(Completions completions, unsigned first, unsigned end,
                                         const Framer& framer, rte_mbuf** mbufs) noexcept {
-    std::array<Notice, kMaxBatch> notices;
+    std::array<RxDescriptor, kMaxBatch> descs;
     unsigned count = 0;
     for (unsigned index = first; index < end; ++index) {
       const Completion completion = completions.one(index);
       if (passes(completion, datagram_of(mbufs[index]))) {
-        notices[count++] = Notice::of(mbufs[index], completion, {});
+        descs[count++] = RxDescriptor::of(mbufs[index], completion, {});
       } else {
         rte_mbuf_raw_free(mbufs[index]);
       }
     }
-    return framer.frame_any({notices.data(), count}, mbufs + first);
+    return framer.frame_any({descs.data(), count}, mbufs + first);
   }
 
-  // In a uniform ring, gives the batch to the distributor. False if the pool is short.
+  // In a uniform ring, gives the batch to the dispatcher. False if the pool is short.
   template <Simd Level>
-  [[gnu::always_inline]] bool sort(const Batch& given, rte_mempool_cache* cache) noexcept {
+  [[gnu::always_inline]] bool dispatch_vec(const Batch& given, rte_mempool_cache* cache) noexcept {
     const Batch batch = given;
     const std::size_t offset = datagram_offset_;
     const auto prefetch_four = [offset](rte_mbuf* const* mbufs) {
@@ -206,7 +206,7 @@ class RingPoller final : public Poller {
     if (!slots_.exchange<Level>(batch, mbufs.data(), cache)) [[unlikely]] {
       return false;
     }
-    [[maybe_unused]] const Rss::FourAtOnce hasher{distributor_.rss()};
+    [[maybe_unused]] const Rss::FourAtOnce hasher{dispatcher_.rss()};
     [[maybe_unused]] const U32x4 longest = in_each_lane(first_room_);
     std::size_t index = 0;
     for (; index + 4 <= batch.size; index += 4) {
@@ -223,24 +223,24 @@ class RingPoller final : public Poller {
             where_greater(kEach<kGrhSize + Rss::FourAtOnce::kShortest>, completions.lengths);
         // It takes only IPv4, which never needs screening.
         if (is_zero(faults) && hasher.takes(datagrams)) [[likely]] {
-          distributor_.add_four(&mbufs[index], completions, hasher.hash<Level>(datagrams));
+          dispatcher_.add_four(&mbufs[index], completions, hasher.hash<Level>(datagrams));
           continue;
         }
       }
 #endif
-      sort_singly(batch.completions, mbufs.data(), index, index + 4);
+      dispatch_scalar(batch.completions, mbufs.data(), index, index + 4);
     }
-    if (index != batch.size) sort_singly(batch.completions, mbufs.data(), index, batch.size);
+    if (index != batch.size) dispatch_scalar(batch.completions, mbufs.data(), index, batch.size);
     return true;
   }
 
-  [[gnu::noinline]] void sort_singly(Completions completions, rte_mbuf* const* mbufs,
-                                     unsigned first, unsigned end) noexcept {
+  [[gnu::noinline]] void dispatch_scalar(Completions completions, rte_mbuf* const* mbufs,
+                                         unsigned first, unsigned end) noexcept {
     for (unsigned index = first; index < end; ++index) {
       const Completion completion = completions.one(index);
       const std::uint8_t* const datagram = datagram_of(mbufs[index]);
       if (passes(completion, datagram)) [[likely]] {
-        distributor_.add(mbufs[index], datagram, completion.length, completion);
+        dispatcher_.add(mbufs[index], datagram, completion.length, completion);
       } else {
         rte_mbuf_raw_free(mbufs[index]);
       }
@@ -248,14 +248,14 @@ class RingPoller final : public Poller {
   }
 
   // For scattered receive, a pool in several regions, and a pool that is running out.
-  [[gnu::noinline]] void sort_one_by_one(const Batch batch, rte_mempool_cache* cache) noexcept {
+  [[gnu::noinline]] void dispatch_chains(const Batch batch, rte_mempool_cache* cache) noexcept {
     for (unsigned index = 0; index < batch.size; ++index) {
       const Completion completion = batch.completions.one(index);
       const std::uint8_t* const datagram = datagram_in(*slots_.at(index));
       // Whatever is not taken stays in its slot, and is posted again.
       if (passes(completion, datagram)) {
         if (rte_mbuf* chain = slots_.take_chain(index, completion.length, port_id_, cache)) {
-          distributor_.add(chain, datagram, std::min(completion.length, first_room_), completion);
+          dispatcher_.add(chain, datagram, std::min(completion.length, first_room_), completion);
         } else {
           counters_[Stat::kRxNoMbuf].add();
         }
@@ -291,7 +291,7 @@ class RingPoller final : public Poller {
       return false;
     }
     if (ipoib::is_control(datagram) && completion.length <= first_room_) {
-      Handover::Record record;
+      ExceptionRing::Record record;
       record.arrival = {completion.slid, completion.has_grh, completion.source};
       record.length = length;
       std::memcpy(record.bytes.data(), datagram, length);
@@ -308,10 +308,10 @@ class RingPoller final : public Poller {
   const std::size_t datagram_offset_;
   Counters& counters_;
   const std::uint64_t probe_token_;
-  ReceiveSlots slots_;
+  RxSlots slots_;
   const bool may_skip_ring_;
   Ring ring_;
-  Distributor distributor_;
+  Dispatcher dispatcher_;
 };
 
 }  // namespace
@@ -325,11 +325,11 @@ unsigned mbufs_for(std::uint32_t mtu, rte_mempool* pool) noexcept {
   return 1 + (rest + later_room_of(pool) - 1) / later_room_of(pool);
 }
 
-std::unique_ptr<Poller> Poller::make(const PollerSetup& setup) {
+std::unique_ptr<RxQp> RxQp::make(const RxQpSetup& setup) {
   if (setup.access == hca::Access::kDirect) {
-    return std::unique_ptr<Poller>{new (Node{setup.node}) RingPoller<hca::Mlx5ReceiveRing>{setup}};
+    return std::unique_ptr<RxQp>{new (Node{setup.node}) RxQpOn<hca::Mlx5ReceiveRing>{setup}};
   }
-  return std::unique_ptr<Poller>{new (Node{setup.node}) RingPoller<hca::VerbsReceiveRing>{setup}};
+  return std::unique_ptr<RxQp>{new (Node{setup.node}) RxQpOn<hca::VerbsReceiveRing>{setup}};
 }
 
 }  // namespace ibpmd::driver

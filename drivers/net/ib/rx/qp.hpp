@@ -9,7 +9,7 @@
 
 namespace ibpmd::driver {
 
-struct PollerSetup {
+struct RxQpSetup {
   hca::Access access;
   Simd simd;
   hca::QueueView queue;
@@ -19,7 +19,7 @@ struct PollerSetup {
   std::uint16_t port_id;
   int node;
   std::uint64_t probe_token;  // What the watchdog's datagrams to itself carry.
-  std::span<const std::unique_ptr<ReceiveQueue>> queues;
+  std::span<const std::unique_ptr<RxQueue>> queues;
   const Rss& rss;
   Counters& counters;
   hca::CompletionFault& fault;
@@ -30,16 +30,16 @@ struct PollerSetup {
 [[nodiscard]] std::uint32_t mtu_of_one_mbuf(rte_mempool* pool) noexcept;
 
 // Polling is a role that any thread may play, one at a time.
-class Poller : public OnNode {
+class RxQp : public OnNode {
  public:
   enum class Role : std::uint8_t { kApplication, kService, kStandIn };
 
   // Fills the ring. Throws if the pool is too small, and then has posted nothing.
-  [[nodiscard]] static std::unique_ptr<Poller> make(const PollerSetup& setup);
-  virtual ~Poller() = default;
+  [[nodiscard]] static std::unique_ptr<RxQp> make(const RxQpSetup& setup);
+  virtual ~RxQp() = default;
 
   // For rx_burst while no service polls. With one queue, datagrams skip its ring.
-  [[nodiscard]] virtual std::uint16_t receive(ReceiveQueue& queue, rte_mbuf** frames,
+  [[nodiscard]] virtual std::uint16_t receive(RxQueue& queue, rte_mbuf** frames,
                                               std::uint16_t room) noexcept = 0;
   // Moves a batch to the queues' rings. Returns its size; 0 too if another thread is polling.
   virtual unsigned poll(Role role) noexcept = 0;
@@ -52,20 +52,20 @@ class Poller : public OnNode {
   }
   void set_runs_on_service(bool on) noexcept { on_service_.store(on, std::memory_order_relaxed); }
 
-  [[nodiscard]] Handover& control_datagrams() noexcept { return control_; }
+  [[nodiscard]] ExceptionRing& control_datagrams() noexcept { return control_; }
   [[nodiscard]] std::uint64_t polls(Role role) const noexcept { return polls_[raw(role)].get(); }
   [[nodiscard]] std::uint64_t completions() const noexcept { return completions_.get(); }
   [[nodiscard]] std::uint64_t probes() const noexcept { return probes_.get(); }
 
  protected:
-  explicit Poller(int node) : control_{node} {}
+  explicit RxQp(int node) : control_{node} {}
 
   // Every rx_burst reads this, so it shares no line with what the poller writes.
   std::atomic<bool> on_service_{false};
   alignas(RTE_CACHE_LINE_SIZE) std::array<Counter, 3> polls_;
   Counter completions_;
   Counter probes_;
-  Handover control_;
+  ExceptionRing control_;
 };
 
 }  // namespace ibpmd::driver

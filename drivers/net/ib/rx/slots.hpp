@@ -11,11 +11,11 @@ namespace ibpmd::driver {
 
 // Each mbuf belongs to its slot until another takes its place, so none depends on a completion to
 // come home. A Batch is a ring's, and starts at the entry that completes next.
-class ReceiveSlots {
+class RxSlots {
  public:
   // `regions` cover the pool, in order of address. The slots stay empty until fill().
-  ReceiveSlots(int node, rte_mempool* pool, std::vector<Region> regions, std::uint32_t entries,
-               unsigned mbufs_per_entry)
+  RxSlots(int node, rte_mempool* pool, std::vector<Region> regions, std::uint32_t entries,
+          unsigned mbufs_per_entry)
       : mbufs_{make_array<rte_mbuf*>(node, entries * mbufs_per_entry)},
         pool_{pool},
         post_offset_{buffer_offset_of(pool) + kPostOffset},
@@ -103,14 +103,14 @@ class ReceiveSlots {
     const std::uint32_t later_room = later_room_of(pool_);
     std::uint32_t rest = length - std::min(length, first_room_of(pool_));
     const unsigned count = 1 + (rest + later_room - 1) / later_room;
-    std::array<rte_mbuf*, hca::kMaxReceivePieces> taken;
+    std::array<rte_mbuf*, hca::kMaxReceiveSges> taken;
     if (!allocate(taken.data(), count, cache)) return nullptr;
     std::swap_ranges(at(index), at(index) + count, taken.begin());
     taken[0]->data_off = kFrameOffset;
     taken[0]->data_len = length - rest - kCompletionExcess;
     taken[0]->pkt_len = length - kCompletionExcess;
-    for (unsigned piece = 1; piece < count; ++piece) {
-      rte_mbuf* const segment = taken[piece - 1]->next = taken[piece];
+    for (unsigned sge = 1; sge < count; ++sge) {
+      rte_mbuf* const segment = taken[sge - 1]->next = taken[sge];
       rte_pktmbuf_reset(segment);
       segment->port = port_id;
       segment->pkt_len = segment->data_len = std::min(rest, later_room);
@@ -122,13 +122,13 @@ class ReceiveSlots {
 
   template <class Batch>
   void point_at_slot(const Batch& batch, unsigned index) const noexcept {
-    for (unsigned piece = 0; piece < mbufs_per_entry_; ++piece) {
-      const auto* buffer = static_cast<const std::uint8_t*>(at(index)[piece]->buf_addr);
+    for (unsigned sge = 0; sge < mbufs_per_entry_; ++sge) {
+      const auto* buffer = static_cast<const std::uint8_t*>(at(index)[sge]->buf_addr);
       const auto after =
           std::ranges::upper_bound(regions_, reinterpret_cast<std::uintptr_t>(buffer), {},
                                    [](const Region& region) { return region.extent.start; });
-      batch.set_address(index, piece, buffer + (piece == 0 ? kPostOffset : RTE_PKTMBUF_HEADROOM));
-      batch.set_lkey(index, piece, std::prev(after)->lkey);
+      batch.set_address(index, sge, buffer + (sge == 0 ? kPostOffset : RTE_PKTMBUF_HEADROOM));
+      batch.set_lkey(index, sge, std::prev(after)->lkey);
     }
   }
 

@@ -12,7 +12,7 @@
 namespace ibpmd::driver {
 
 // One thread may set the key while others hash. As on a NIC, a packet that is hashed at that
-// moment may see parts of both keys.
+// moment may see state of both keys.
 class Toeplitz {
  public:
   static constexpr std::size_t kKeySize = 40;

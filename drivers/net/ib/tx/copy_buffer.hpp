@@ -29,7 +29,7 @@ class CopyBuffer {
     head_ += rounded(length);
     return start;
   }
-  [[nodiscard]] hca::Piece piece(const std::uint8_t* data, std::uint32_t length) const noexcept {
+  [[nodiscard]] hca::Sge sge(const std::uint8_t* data, std::uint32_t length) const noexcept {
     return {data, length, lkey_};
   }
 

@@ -28,17 +28,17 @@ bool lengths_agree(const rte_mbuf* chain) {
 }
 
 template <class Ring>
-class RingSender final : public Sender {
+class TxQpOn final : public TxQp {
  public:
-  explicit RingSender(const SenderSetup& setup)
-      : translator_{setup.translator},
+  explicit TxQpOn(const TxQpSetup& setup)
+      : fast_path_{setup.fast_path},
         regions_{setup.regions},
         counters_{setup.counters},
         simd_{setup.simd},
         slots_{setup.node, setup.queue.entries},
-        handover_{setup.handover},
+        exceptions_{setup.exceptions},
         copies_{setup.queue.buffer, setup.queue.lkey},
-        plain_{setup} {}
+        simple_{setup} {}
 
   std::uint16_t send(rte_mbuf** frames, std::uint16_t count) noexcept override {
     return with_simd(simd_, [this, frames, count](auto level) -> std::uint16_t {
@@ -46,7 +46,7 @@ class RingSender final : public Sender {
       if (!postponed) release_completed();
       if (const std::uint32_t now = regions_.generation(); now != generation_) [[unlikely]] {
         generation_ = now;
-        plain_.set_window({});
+        simple_.set_window({});
       }
       const std::uint16_t taken =
           count == 1 ? send_one<level>(frames) : send_run<Lookup::kAtOnce, level>(frames, count);
@@ -95,8 +95,8 @@ class RingSender final : public Sender {
   }
 
  private:
-  [[nodiscard]] Ring& ring() noexcept { return plain_.ring(); }
-  [[nodiscard]] const Ring& ring() const noexcept { return plain_.ring(); }
+  [[nodiscard]] Ring& ring() noexcept { return simple_.ring(); }
+  [[nodiscard]] const Ring& ring() const noexcept { return simple_.ring(); }
 
   [[nodiscard]] std::uint32_t room() const noexcept {
     return slots_.entries() - (ring().written() - slots_.oldest());
@@ -128,7 +128,7 @@ class RingSender final : public Sender {
       if (!urgent || signalled_ == committed_) return;
       if constexpr (Ring::kSignalEvery > 1) {
         slots_.hold_copy(committed_, copies_);
-        ring().begin_run().post_nothing();
+        ring().begin_run().post_nop();
         ring().end_run(1);
       }
     }
@@ -138,28 +138,28 @@ class RingSender final : public Sender {
     ring().commit(signal);
   }
 
-  // Sends frames for as long as they are plain, in known memory, and for a known destination.
+  // Sends frames for as long as they are simple, in known memory, and for a known destination.
   template <Lookup How, Simd Level>
   [[gnu::always_inline]] std::uint16_t send_run(rte_mbuf** frames, std::uint32_t count) noexcept {
     const std::uint32_t most =
         std::min(std::min(count, room()),
                  std::min(slots_.entries_before_wrap(ring().written()), ring().longest_run()));
     if (most == 0) return 0;
-    return hold<Level>(frames, plain_.template write<How, Level>(frames, most));
+    return hold<Level>(frames, simple_.template write<How, Level>(frames, most));
   }
 
   template <Simd Level>
   [[gnu::always_inline]] std::uint16_t send_one(rte_mbuf** frame) noexcept {
-    if (room() == 0 || plain_.template write_one<Level>(frame) == 0) [[unlikely]] {
+    if (room() == 0 || simple_.template write_one<Level>(frame) == 0) [[unlikely]] {
       return 0;
     }
     return hold<Level>(frame, 1);
   }
 
-  // For plain frames that have just been written.
+  // For simple frames that have just been written.
   template <Simd Level>
   [[gnu::always_inline]] std::uint16_t hold(rte_mbuf** frames, std::uint32_t count) noexcept {
-    slots_.hold_plain<Level>(ring().written() - count, frames, count);
+    slots_.hold_simple<Level>(ring().written() - count, frames, count);
     counters_[Stat::kTxPackets].add(count);
     return static_cast<std::uint16_t>(count);
   }
@@ -168,11 +168,11 @@ class RingSender final : public Sender {
                                             std::uint16_t count) noexcept {
     const CopyBuffer::Mark before = copies_.mark();
     while (taken != count && room() != 0) {
-      const std::uint16_t plain = with_simd(simd_, [&](auto level) {
+      const std::uint16_t simple = with_simd(simd_, [&](auto level) {
         return send_run<Lookup::kInFull, level>(frames + taken, count - taken);
       });
-      if (plain == 0 && !send_carefully(frames[taken])) break;
-      taken += std::max<std::uint16_t>(plain, 1);
+      if (simple == 0 && !send_carefully(frames[taken])) break;
+      taken += std::max<std::uint16_t>(simple, 1);
     }
     if (taken != count) counters_[Stat::kTxQueueFull].add();
     commit(taken != count || copies_.mark() != before);
@@ -180,10 +180,9 @@ class RingSender final : public Sender {
   }
 
   void post_one(ipoib::Route route, std::uint16_t ether_type,
-                std::span<const hca::Piece> pieces) noexcept {
+                std::span<const hca::Sge> sges) noexcept {
     auto run = ring().begin_run();
-    run.template post<Simd::kPortable>(run.destination(route), hca::ipoib_header(ether_type),
-                                       pieces);
+    run.template post<Simd::kPortable>(run.destination(route), hca::ipoib_header(ether_type), sges);
     ring().end_run(1);
   }
 
@@ -196,7 +195,7 @@ class RingSender final : public Sender {
 
     std::array<std::uint8_t, ipoib::kOutboundPeek> head;
     copy_out(chain, 0, std::min(chain->pkt_len, ipoib::kOutboundPeek), head.data());
-    const Outbound outbound = translator_.outbound(head.data(), chain->pkt_len);
+    const Outbound outbound = fast_path_.outbound(head.data(), chain->pkt_len);
     if (outbound.verdict == Verdict::drop) return discard(chain, outbound.reason);
     if (outbound.verdict == Verdict::hand_over) {
       hand_over(chain->pkt_len,
@@ -206,13 +205,13 @@ class RingSender final : public Sender {
     }
 
     const std::uint32_t length = chain->pkt_len;
-    std::array<hca::Piece, hca::kMaxSendPieces> pieces;
-    if (const unsigned count = gather(chain, outbound.length, pieces)) {
+    std::array<hca::Sge, hca::kMaxSendSges> sges;
+    if (const unsigned count = gather(chain, outbound.length, sges)) {
       slots_.hold_chain(ring().written(), chain);
-      post_one(outbound.route, raw(outbound.type), {pieces.data(), count});
-      if (PlainMbufs::is_plain(chain)) {
-        slots_.set_plain_pool(chain->pool, ring().written());
-        plain_.set_model(chain);
+      post_one(outbound.route, raw(outbound.type), {sges.data(), count});
+      if (SimpleMbufs::is_simple(chain)) {
+        slots_.set_simple_pool(chain->pool, ring().written());
+        simple_.set_model(chain);
       }
     } else {
       if (!has_room_to_copy(1, outbound.length)) return false;
@@ -226,9 +225,9 @@ class RingSender final : public Sender {
     return true;
   }
 
-  // Points at the payload where it lies. 0 if it is in too many pieces, or in unregistered memory.
+  // Points at the payload where it lies. 0 if it is in too many sges, or in unregistered memory.
   unsigned gather(const rte_mbuf* segment, std::uint32_t length,
-                  std::span<hca::Piece> pieces) noexcept {
+                  std::span<hca::Sge> sges) noexcept {
     unsigned count = 0;
     for (std::uint32_t skip = kEthernetHeaderSize; length != 0; segment = segment->next) {
       const std::uint32_t skipped = std::min<std::uint32_t>(skip, segment->data_len);
@@ -236,20 +235,20 @@ class RingSender final : public Sender {
       skip -= skipped;
       if (used == 0) continue;
       const auto* data = rte_pktmbuf_mtod_offset(segment, const std::uint8_t*, skipped);
-      if (count == pieces.size()) return 0;
+      if (count == sges.size()) return 0;
       const std::optional<std::uint32_t> lkey = lkey_of(data, used);
       if (!lkey) return 0;
-      pieces[count++] = {data, used, *lkey};
+      sges[count++] = {data, used, *lkey};
       length -= used;
     }
     return count;
   }
 
   std::optional<std::uint32_t> lkey_of(const std::uint8_t* data, std::uint32_t length) noexcept {
-    if (plain_.window().extent.contains(data, length)) return plain_.window().lkey;
+    if (simple_.window().extent.contains(data, length)) return simple_.window().lkey;
     const std::optional<Region> region = regions_.find(data, length);
     if (!region) return std::nullopt;
-    plain_.set_window(*region);
+    simple_.set_window(*region);
     return region->lkey;
   }
 
@@ -267,7 +266,7 @@ class RingSender final : public Sender {
       const CopyBuffer::Mark before = copies_.mark();
       std::uint8_t* const frame = copies_.take(frames.longest());
       const std::uint32_t length = frames.write(index, frame);
-      const Outbound outbound = translator_.outbound(frame, length);
+      const Outbound outbound = fast_path_.outbound(frame, length);
       if (outbound.verdict == Verdict::send) {
         post_copy(outbound.route, raw(outbound.type), frame + kEthernetHeaderSize, outbound.length);
         count_sent(1, length);
@@ -286,17 +285,17 @@ class RingSender final : public Sender {
 
   void post_copy(ipoib::Route route, std::uint16_t ether_type, const std::uint8_t* payload,
                  std::uint32_t length) noexcept {
-    const hca::Piece piece = copies_.piece(payload, length);
+    const hca::Sge sge = copies_.sge(payload, length);
     slots_.hold_copy(ring().written(), copies_);
-    post_one(route, ether_type, {&piece, length != 0 ? 1U : 0U});
+    post_one(route, ether_type, {&sge, length != 0 ? 1U : 0U});
   }
 
   template <class Write>
   void hand_over(std::uint32_t length, const Write& write) noexcept {
-    Handover::Record record;
+    ExceptionRing::Record record;
     record.length = length;
     write(record.bytes.data());
-    counters_[handover_->push(record) ? Stat::kTxHandedOver : Stat::kTxHandoverFull].add();
+    counters_[exceptions_->push(record) ? Stat::kTxHandedOver : Stat::kTxHandoverFull].add();
   }
 
   void count_sent(std::uint32_t packets, std::uint64_t bytes) noexcept {
@@ -316,23 +315,23 @@ class RingSender final : public Sender {
     return true;
   }
 
-  const ipoib::FastPath& translator_;
+  const ipoib::FastPath& fast_path_;
   RegionTable& regions_;
   Counters& counters_;
   const Simd simd_;
   std::uint32_t generation_ = 0;
   std::uint32_t committed_ = 0;  // The adapter knows of the entries before this one.
   std::uint32_t signalled_ = 0;  // Completions will come for the entries before this one.
-  SendSlots slots_;
-  Handover* const handover_;
+  TxSlots slots_;
+  ExceptionRing* const exceptions_;
   CopyBuffer copies_;
-  PlainWriter<Ring> plain_;
+  SimplePath<Ring> simple_;
 };
 
 // For single_qp=1. Whoever does not get the lock finds the queue full for the moment.
-class SharedSender final : public Sender {
+class SharedTxQp final : public TxQp {
  public:
-  explicit SharedSender(std::unique_ptr<Sender> sender) : sender_{std::move(sender)} {}
+  explicit SharedTxQp(std::unique_ptr<TxQp> sender) : sender_{std::move(sender)} {}
 
   std::uint16_t send(rte_mbuf** frames, std::uint16_t count) noexcept override {
     return locked(std::uint16_t{0}, [&] { return sender_->send(frames, count); });
@@ -365,22 +364,22 @@ class SharedSender final : public Sender {
     return value;
   }
 
-  const std::unique_ptr<Sender> sender_;
+  const std::unique_ptr<TxQp> sender_;
   TryLock lock_;
   alignas(8) std::atomic<Progress> progress_{};
 };
 
 }  // namespace
 
-std::unique_ptr<Sender> Sender::make(const SenderSetup& setup) {
+std::unique_ptr<TxQp> TxQp::make(const TxQpSetup& setup) {
   const Node node{setup.node};
-  std::unique_ptr<Sender> sender;
+  std::unique_ptr<TxQp> sender;
   if (setup.access == hca::Access::kDirect) {
-    sender.reset(new (node) RingSender<hca::Mlx5SendRing>{setup});
+    sender.reset(new (node) TxQpOn<hca::Mlx5SendRing>{setup});
   } else {
-    sender.reset(new (node) RingSender<hca::VerbsSendRing>{setup});
+    sender.reset(new (node) TxQpOn<hca::VerbsSendRing>{setup});
   }
-  if (setup.shared) sender.reset(new (node) SharedSender{std::move(sender)});
+  if (setup.shared) sender.reset(new (node) SharedTxQp{std::move(sender)});
   return sender;
 }
 

@@ -9,24 +9,24 @@
 
 namespace ibpmd::driver {
 
-struct SenderSetup {
+struct TxQpSetup {
   hca::Access access;
   Simd simd;
   bool no_chains;  // See RunConfig.
   hca::QueueView queue;
   bool shared;  // The service sends through it too.
   int node;
-  const ipoib::FastPath& translator;
+  const ipoib::FastPath& fast_path;
   const hca::Addresses& addresses;
   RegionTable& regions;
-  Handover* handover;  // Null for the service's own.
+  ExceptionRing* exceptions;  // Null for the service's own.
   Counters& counters;
   hca::CompletionFault& fault;
 };
 
 // For one thread at a time, unless it is shared. Each mbuf belongs to its ring slot, so none
 // depends on a completion to come home.
-class Sender : public OnNode {
+class TxQp : public OnNode {
  public:
   enum class Outcome : std::uint8_t { kSent, kFull, kBusy };
   // Entries, counted from the first ever.
@@ -35,8 +35,8 @@ class Sender : public OnNode {
     std::uint32_t completed = 0;
   };
 
-  [[nodiscard]] static std::unique_ptr<Sender> make(const SenderSetup& setup);
-  virtual ~Sender() = default;
+  [[nodiscard]] static std::unique_ptr<TxQp> make(const TxQpSetup& setup);
+  virtual ~TxQp() = default;
 
   // Takes frames until the ring is full. Each is sent, handed to the service, or counted.
   [[nodiscard]] virtual std::uint16_t send(rte_mbuf** frames, std::uint16_t count) noexcept = 0;

@@ -1,4 +1,4 @@
-// Finds the plain IPv4 frames at the start of a burst, four at a time.
+// Finds the simple IPv4 frames at the start of a burst, four at a time.
 #pragma once
 
 #include "ibpmd/ipoib/fast/four_at_once.hpp"
@@ -6,7 +6,7 @@
 
 namespace ibpmd::driver {
 
-class PlainFrames {
+class SimpleFrames {
  public:
   struct Summary {
     std::size_t count;  // A multiple of four, up to a batch.
@@ -15,10 +15,11 @@ class PlainFrames {
     bool have_one_mac;      // There are some, and all have the same destination.
   };
 
-  [[nodiscard, gnu::always_inline]] Summary gather(const PlainMbufs& plain, rte_mbuf* const* mbufs,
+  [[nodiscard, gnu::always_inline]] Summary gather(const SimpleMbufs& simple,
+                                                   rte_mbuf* const* mbufs,
                                                    std::size_t count) noexcept {
     using ipoib::kEthernetHeaderSize;
-    static_assert(kEthernetHeaderSize + ipoib::FourAtOnce::kPeek <= PlainMbufs::kReadable);
+    static_assert(kEthernetHeaderSize + ipoib::FourAtOnce::kPeek <= SimpleMbufs::kReadable);
     const std::size_t most = std::min(count, frames_.size()) / 4 * 4;
     std::size_t index = 0;
     U32x4 bytes{};
@@ -29,7 +30,7 @@ class PlainFrames {
     for (; index != most; index += 4) {
       const auto four = four_of([&](int lane) -> const rte_mbuf* { return mbufs[index + lane]; });
       U32x4 lengths;
-      if (!plain.takes_four(four, lengths)) [[unlikely]] {
+      if (!simple.takes_four(four, lengths)) [[unlikely]] {
         break;
       }
       const auto frames =

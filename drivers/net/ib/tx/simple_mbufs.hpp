@@ -12,30 +12,30 @@
 
 namespace ibpmd::driver {
 
-// A plain mbuf is direct, of one segment, nobody else's, and asks for no offload. Those that this
+// A simple mbuf is direct, of one segment, nobody else's, and asks for no offload. Those that this
 // takes also have the pool and the buffer size of a model, and lengths that agree.
-class PlainMbufs {
+class SimpleMbufs {
  public:
   // This much of their frames can be read, however short: inline payloads are read as vectors.
   static constexpr std::uint32_t kReadable = ipoib::kEthernetHeaderSize + hca::kMaxInlinePayload;
 
-  [[nodiscard]] static bool is_plain(const rte_mbuf* mbuf) noexcept {
-    return starts_plain(mbuf) && mbuf->next == nullptr;
+  [[nodiscard]] static bool is_simple(const rte_mbuf* mbuf) noexcept {
+    return starts_simple(mbuf) && mbuf->next == nullptr;
   }
 
   // `no_chains`: the application has promised so, and an mbuf's second cache line is not read.
-  explicit PlainMbufs(bool no_chains) noexcept : no_chains_{no_chains} {}
+  explicit SimpleMbufs(bool no_chains) noexcept : no_chains_{no_chains} {}
 
   // It takes none until then.
-  void set_model(const rte_mbuf* plain) noexcept {
-    pool_ = plain->pool;
-    buffer_size_ = plain->buf_len;
+  void set_model(const rte_mbuf* simple) noexcept {
+    pool_ = simple->pool;
+    buffer_size_ = simple->buf_len;
     buffer_sizes_ = in_each_lane(buffer_size_);
-    origin_ = origin_of(plain, origin_offset());
+    origin_ = origin_of(simple, origin_offset());
   }
 
   [[nodiscard, gnu::always_inline]] bool takes(const rte_mbuf* mbuf) const noexcept {
-    if (mbuf->pool != pool_ || !starts_plain(mbuf)) [[unlikely]] {
+    if (mbuf->pool != pool_ || !starts_simple(mbuf)) [[unlikely]] {
       return false;
     }
     if (!no_chains_ && mbuf->next != nullptr) [[unlikely]] {
@@ -88,7 +88,7 @@ class PlainMbufs {
       offsetof(rte_mbuf, pool) == offsetof(rte_mbuf, buf_len) + 2 &&
       offsetof(rte_mbuf, next) == offsetof(rte_mbuf, buf_len) + 10;
 
-  [[nodiscard, gnu::always_inline]] static bool starts_plain(const rte_mbuf* mbuf) noexcept {
+  [[nodiscard, gnu::always_inline]] static bool starts_simple(const rte_mbuf* mbuf) noexcept {
     return load<std::uint32_t>(&mbuf->refcnt) == kOneReferenceOneSegment &&
            (mbuf->ol_flags & kUnusualFlags) == 0;
   }

@@ -14,13 +14,13 @@ namespace ibpmd::driver {
 enum class Lookup : std::uint8_t { kAtOnce, kInFull };
 
 template <class Ring>
-class PlainWriter {
+class SimplePath {
   using Run = typename Ring::Run;
   static constexpr std::uint32_t kHeaderSize = ipoib::kEthernetHeaderSize;
 
  public:
-  explicit PlainWriter(const SenderSetup& setup) noexcept
-      : translator_{setup.translator},
+  explicit SimplePath(const TxQpSetup& setup) noexcept
+      : fast_path_{setup.fast_path},
         counters_{setup.counters},
         mbufs_{setup.no_chains},
         ring_{setup.queue, setup.addresses, setup.fault} {}
@@ -30,7 +30,7 @@ class PlainWriter {
   [[nodiscard]] const Ring& ring() const noexcept { return ring_; }
 
   // It takes only mbufs like this one.
-  void set_model(const rte_mbuf* plain) noexcept { mbufs_.set_model(plain); }
+  void set_model(const rte_mbuf* simple) noexcept { mbufs_.set_model(simple); }
 
   // It points only into this region, less its end: any frame that starts there lies in it whole.
   [[nodiscard]] const Region& window() const noexcept { return window_; }
@@ -48,52 +48,52 @@ class PlainWriter {
       for (std::uint32_t some = hca::kMaxBatch; some == hca::kMaxBatch && count - done >= 4;
            done += some) {
         some = with_simd<Level>([this, first = mbufs + done, left = count - done](auto level) {
-          return this->write_fours<level>(first, left);
+          return this->write_vec<level>(first, left);
         });
       }
     }
     if (done == count) return done;
     return done + with_simd<Level>([this, first = mbufs + done, left = count - done](auto level) {
-             return this->write_singly<How, level>(first, left);
+             return this->write_scalar<How, level>(first, left);
            });
   }
 
   // The same for a burst of one, without the calls.
   template <Simd Level>
   [[gnu::always_inline]] std::uint32_t write_one(rte_mbuf* const* mbuf) noexcept {
-    return write_singly<Lookup::kAtOnce, Level>(mbuf, 1);
+    return write_scalar<Lookup::kAtOnce, Level>(mbuf, 1);
   }
 
  private:
   // Only IPv4, and at most a batch.
   template <Simd Level>
-  [[gnu::always_inline]] std::uint32_t write_fours(rte_mbuf* const* mbufs,
-                                                   std::size_t count) noexcept {
+  [[gnu::always_inline]] std::uint32_t write_vec(rte_mbuf* const* mbufs,
+                                                 std::size_t count) noexcept {
     constexpr hca::IpoibHeader kIpv4 = hca::ipoib_header(RTE_ETHER_TYPE_IPV4);
-    PlainFrames plain;
-    const PlainFrames::Summary summary = plain.gather(mbufs_, mbufs, count);
-    const ipoib::FastPath& translator = translator_;
+    SimpleFrames simple;
+    const SimpleFrames::Summary summary = simple.gather(mbufs_, mbufs, count);
+    const ipoib::FastPath& fast_path = fast_path_;
     Run run = ring_.begin_run();
     std::size_t index = 0;
     ipoib::Route route{};
     // A burst to one neighbour, as to a gateway, needs one look-up.
-    if (summary.have_one_mac && translator.route_by_mac(plain.frame(0), summary.longest, route)) {
+    if (summary.have_one_mac && fast_path.route_by_mac(simple.frame(0), summary.longest, route)) {
       const auto to = run.destination(route);
       if (summary.longest <= ring_.max_inline()) {
 #pragma GCC unroll 2
         for (; index != summary.count; ++index) {
-          run.template post_inline<Level>(to, kIpv4, plain.frame(index) + kHeaderSize,
-                                          plain.payload(index));
+          run.template post_inline<Level>(to, kIpv4, simple.frame(index) + kHeaderSize,
+                                          simple.payload(index));
         }
       }
       for (; index != summary.count; ++index) {
-        if (!post<Level>(run, to, kIpv4, plain.frame(index), plain.payload(index))) break;
+        if (!post<Level>(run, to, kIpv4, simple.frame(index), simple.payload(index))) break;
       }
     }
     for (; index != summary.count; ++index) {
-      const std::uint8_t* const frame = plain.frame(index);
-      const std::size_t payload = plain.payload(index);
-      if (!translator.route_plain_ipv4(frame, payload, route) ||
+      const std::uint8_t* const frame = simple.frame(index);
+      const std::size_t payload = simple.payload(index);
+      if (!fast_path.route_plain_ipv4(frame, payload, route) ||
           !post<Level>(run, run.destination(route), kIpv4, frame, payload)) [[unlikely]] {
         break;
       }
@@ -101,14 +101,14 @@ class PlainWriter {
     ring_.end_run(index);
     std::uint32_t bytes = summary.bytes;
     for (std::size_t unsent = index; unsent != summary.count; ++unsent) {
-      bytes -= kHeaderSize + plain.payload(unsent);
+      bytes -= kHeaderSize + simple.payload(unsent);
     }
     counters_[Stat::kTxBytes].add(bytes);
     return index;
   }
 
   template <Lookup How, Simd Level>
-  [[gnu::always_inline]] std::uint32_t write_singly(rte_mbuf* const* mbufs,
+  [[gnu::always_inline]] std::uint32_t write_scalar(rte_mbuf* const* mbufs,
                                                     std::size_t count) noexcept {
     Run run = ring_.begin_run();
     std::uint64_t bytes = 0;
@@ -140,17 +140,17 @@ class PlainWriter {
   template <Lookup How>
   [[nodiscard, gnu::always_inline]] bool look_up(const std::uint8_t* frame, std::size_t& payload,
                                                  ipoib::Route& route) const noexcept {
-    if (translator_.outbound_at_once(frame, payload, route)) [[likely]] {
+    if (fast_path_.outbound_at_once(frame, payload, route)) [[likely]] {
       return true;
     }
     if constexpr (How == Lookup::kAtOnce) return false;
-    const ipoib::Outbound outbound = translator_.outbound_in_full(frame, kHeaderSize + payload);
+    const ipoib::Outbound outbound = fast_path_.outbound_in_full(frame, kHeaderSize + payload);
     route = outbound.route;
     payload = outbound.length;
     return outbound.verdict == ipoib::Outbound::Verdict::send;
   }
 
-  // For a frame that PlainMbufs has taken. False if it needs a key that is not at hand.
+  // For a frame that SimpleMbufs has taken. False if it needs a key that is not at hand.
   template <Simd Level>
   [[nodiscard, gnu::always_inline]] bool post(Run& run, typename Run::Destination to,
                                               hca::IpoibHeader header, const std::uint8_t* frame,
@@ -163,15 +163,15 @@ class PlainWriter {
         [[unlikely]] {
       return false;
     }
-    const hca::Piece piece{frame + kHeaderSize, static_cast<std::uint32_t>(payload), window_.lkey};
-    run.template post<Level>(to, header, {&piece, 1});
+    const hca::Sge sge{frame + kHeaderSize, static_cast<std::uint32_t>(payload), window_.lkey};
+    run.template post<Level>(to, header, {&sge, 1});
     return true;
   }
 
-  const ipoib::FastPath& translator_;
+  const ipoib::FastPath& fast_path_;
   Counters& counters_;
   Region window_;
-  PlainMbufs mbufs_;
+  SimpleMbufs mbufs_;
   Ring ring_;
 };
 

@@ -9,11 +9,11 @@
 
 namespace ibpmd::driver {
 
-// A plain mbuf (see PlainMbufs) of the current pool stays plain while we hold it, so runs of them
-// go back to the pool without being touched again.
-class SendSlots {
+// A simple mbuf (see SimpleMbufs) of the current pool stays simple while we hold it, so runs of
+// them go back to the pool without being touched again.
+class TxSlots {
  public:
-  SendSlots(int node, std::uint32_t entries)
+  TxSlots(int node, std::uint32_t entries)
       : mbufs_{make_array<rte_mbuf*>(node, entries)},
         copy_ends_{make_array<CopyBuffer::Mark>(node, entries)},
         mask_{entries - 1} {}
@@ -23,8 +23,8 @@ class SendSlots {
   [[nodiscard]] std::uint32_t oldest() const noexcept { return oldest_; }
   [[nodiscard]] std::uint64_t mbufs_held() const noexcept { return held_.get(); }
 
-  void set_plain_pool(rte_mempool* pool, std::uint32_t next_entry) noexcept {
-    if (std::exchange(pool_, pool) != pool) plain_from_ = next_entry;
+  void set_simple_pool(rte_mempool* pool, std::uint32_t next_entry) noexcept {
+    if (std::exchange(pool_, pool) != pool) simple_from_ = next_entry;
   }
 
   [[nodiscard]] std::uint32_t entries_before_wrap(std::uint32_t entry) const noexcept {
@@ -33,22 +33,22 @@ class SendSlots {
 
   // They must not wrap.
   template <Simd Level>
-  [[gnu::always_inline]] void hold_plain(std::uint32_t first, rte_mbuf* const* mbufs,
-                                         std::uint32_t count) noexcept {
+  [[gnu::always_inline]] void hold_simple(std::uint32_t first, rte_mbuf* const* mbufs,
+                                          std::uint32_t count) noexcept {
     copy_pointers<Level>(&mbufs_[first & mask_], mbufs, count);
     held_.add(count);
   }
 
   void hold_chain(std::uint32_t entry, rte_mbuf* chain) noexcept {
     mbufs_[entry & mask_] = chain;
-    plain_from_ = entry + 1;
+    simple_from_ = entry + 1;
     held_.add(chain->nb_segs);
   }
 
   void hold_copy(std::uint32_t entry, const CopyBuffer& copies) noexcept {
     mbufs_[entry & mask_] = nullptr;
     copy_ends_[entry & mask_] = copies.mark();
-    plain_from_ = entry + 1;
+    simple_from_ = entry + 1;
   }
 
   // Frees the entries before `end`, but no more than `most` packets. Returns how many those were.
@@ -56,7 +56,7 @@ class SendSlots {
                                           CopyBuffer& copies) noexcept {
     std::uint32_t packets = 0;
     std::uint64_t segments = 0;
-    for (; oldest_ != end && oldest_ != plain_from_ && packets < most; ++oldest_) {
+    for (; oldest_ != end && oldest_ != simple_from_ && packets < most; ++oldest_) {
       if (rte_mbuf* chain = mbufs_[oldest_ & mask_]) {
         ++packets;
         segments += chain->nb_segs;
@@ -71,7 +71,7 @@ class SendSlots {
       rte_mempool_put_bulk(pool_, reinterpret_cast<void**>(&mbufs_[at]), count);
       packets += count;
       segments += count;
-      plain_from_ = oldest_ += count;
+      simple_from_ = oldest_ += count;
     }
     held_.set(held_.get() - segments);
     return packets;
@@ -89,7 +89,7 @@ class SendSlots {
   Counter held_;
   const std::uint32_t mask_;
   std::uint32_t oldest_ = 0;
-  std::uint32_t plain_from_ = 0;  // Every entry from here on holds a plain mbuf.
+  std::uint32_t simple_from_ = 0;  // Every entry from here on holds a simple mbuf.
 };
 
 }  // namespace ibpmd::driver
