@@ -21,6 +21,12 @@ enum class Route : std::uint64_t {};  // All that a send needs to know of its de
 // Pairs a result with its request. Never reused.
 enum class RequestId : std::uint64_t {};
 
+// A send queue that holds packets for one destination, and has asked when they may go.
+struct Waiter {
+  std::uint64_t destination = 0;  // FastPath::destination_of() them.
+  std::uint16_t queue = 0;
+};
+
 // The port and queue pairs that the interface runs on.
 struct Attachment {
   Gid gid;
@@ -98,6 +104,8 @@ class Link {
 
   // A frame that was given to Interface::on_outbound() will not be sent.
   virtual void count(Drop reason) = 0;
+  // Ends an Interface::on_waiting(). Without a refusal the queue should ask the fast path again.
+  virtual void answer(const Waiter& waiter, std::optional<Drop> refusal) = 0;
   // A line for the log. These are rate-limited already.
   virtual void notice(Severity severity, std::string_view text) = 0;
 };

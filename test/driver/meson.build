@@ -3,11 +3,6 @@ test('devargs', executable('devargs_test', 'devargs_test.cpp',
     dependencies: [driver_internal_dep, gtest_main_dep], override_options: test_options),
   protocol: 'gtest', suite: 'unit')
 
-test('route_release', executable('route_release_test', 'route_release_test.cpp',
-    include_directories: driver_include, dependencies: [base_dep, gtest_main_dep],
-    override_options: test_options),
-  protocol: 'gtest', suite: 'unit')
-
 hca_paths_test = executable('hca_paths_test', 'hca_paths_test.cpp', 'simd_levels_test.cpp',
   dependencies: [driver_test_support_dep, net_ib_dep, sim_control_dep],
   override_options: test_options)

@@ -161,7 +161,7 @@ TEST_F(Discovery, NeighboursWhoseHashesCollideGetDifferentMacs) {
   for (int round = 0; round < 2; ++round) {
     for (const char* to : {"fd00::2", "fd00::3"}) {
       const Verdict verdict = unlucky.transmit(kAnyMac, udp(ip("fd00::9"), ip(to)));
-      EXPECT_EQ(verdict, round == 0 ? Verdict::hand_over : Verdict::send);
+      EXPECT_EQ(verdict, round == 0 ? Verdict::wait : Verdict::send);
       subnet.run();
     }
   }

@@ -109,6 +109,15 @@ Outbound::Verdict Host::transmit(const Bytes& frame) {
   // Only as much as the driver promises, so that a sanitizer sees any read beyond.
   const Bytes head = slice(frame, 0, kOutboundPeek);
   const Outbound out = interface.fast_path().outbound(head.data(), frame.size());
+  if (out.verdict == Outbound::Verdict::send || out.verdict == Outbound::Verdict::wait) {
+    const std::uint64_t destination =
+        interface.fast_path().destination_of(head.data(), frame.size());
+    if (out.verdict == Outbound::Verdict::wait || waiting.contains(destination)) {
+      if (!waiting.contains(destination)) unasked_.push_back(destination);
+      waiting[destination].push_back(frame);
+      return Outbound::Verdict::wait;
+    }
+  }
   if (out.verdict == Outbound::Verdict::send) {
     require(kEthernetHeaderSize + out.length <= frame.size(), "a send reads beyond its frame");
     put_on_wire(out.route, out.type, ByteView{frame}.subspan(kEthernetHeaderSize, out.length));
@@ -156,9 +165,24 @@ void Host::receive(const WirePacket& packet) {
 
 Instant Host::serve() {
   for (; !ring.empty(); ring.pop_front()) interface.on_outbound(ring.front(), subnet_.now);
+  for (; !unasked_.empty(); unasked_.pop_front()) {
+    const Bytes& frame = waiting.at(unasked_.front()).front();
+    interface.on_waiting({unasked_.front()}, slice(frame, 0, kOutboundPeek).data(), frame.size(),
+                         subnet_.now);
+  }
   const Instant next = interface.poll(subnet_.now);
-  interface.on_handover_drained();
-  return next;
+  for (; !answers_.empty(); answers_.pop_front()) {
+    const auto [destination, refusal] = answers_.front();
+    const auto frames_held = waiting.extract(destination);
+    require(!frames_held.empty(), "a waiter is answered twice");
+    for (const Bytes& frame : frames_held.mapped())
+      refusal ? count(*refusal) : (void)transmit(frame);
+  }
+  return ring.empty() && unasked_.empty() ? next : subnet_.now;
+}
+
+void Host::answer(const Waiter& waiter, std::optional<Drop> refusal) {
+  answers_.emplace_back(waiter.destination, refusal);
 }
 
 std::size_t Host::notices_with(std::string_view text) const {

@@ -67,7 +67,7 @@ class Host final : public Node, public Link {
 
   void attach();
   void detach();
-  // As tx_burst does. A frame that is handed over waits in `ring` until the subnet runs.
+  // As tx_burst does. An exception waits in `ring` until the subnet runs.
   Outbound::Verdict transmit(const Bytes& frame);
   Outbound::Verdict transmit(Mac destination, const Bytes& packet) {
     return transmit(ethernet(destination, mac(), packet));
@@ -88,11 +88,14 @@ class Host final : public Node, public Link {
   void release(AddressHandle handle) override;
   bool send(Route route, EtherType type, ByteView payload, bool for_application) override;
   void count(Drop reason) override { ++tx_drops[reason]; }
+  void answer(const Waiter& waiter, std::optional<Drop> refusal) override;
   void notice(Severity severity, std::string_view text) override;
 
   Interface interface;
   bool is_attached = false;
   std::deque<Bytes> ring;
+  std::map<std::uint64_t, std::deque<Bytes>>
+      waiting;  // By destination, as a send queue keeps them.
   std::vector<Bytes> frames;
   std::function<void(const Bytes&)> application;  // Takes the frames instead, if set.
   std::map<Drop, std::size_t> rx_drops;
@@ -113,6 +116,8 @@ class Host final : public Node, public Link {
   void ask_sa(Duration extra, std::function<void(bool answered)> finish);
 
   Subnet& subnet_;
+  std::deque<std::uint64_t> unasked_;
+  std::deque<std::pair<std::uint64_t, std::optional<Drop>>> answers_;
   unsigned attachments_ = 0;
   std::map<Gid, AddressHandle> latest_handle_;
   std::uint64_t handles_made_ = 0;

@@ -50,11 +50,11 @@ TEST_F(Neighbourhood, RouteWaitsUntilTheHandOverRingIsDrained) {
     while_frames_are_under_way = host.transmit(kAnyMac, udp(own4, peer4));
   });
   subnet.run();
-  EXPECT_EQ(while_frames_are_under_way, Verdict::hand_over);
+  EXPECT_EQ(while_frames_are_under_way, Verdict::wait);
 }
 
 TEST_F(Neighbourhood, SenderThatOutrunsTheServiceStillGetsTheFastPath) {
-  Verdict verdict = Verdict::hand_over;
+  Verdict verdict = Verdict::wait;
   for (int round = 0; round < 100 && verdict != Verdict::send; ++round) {
     host.send_room = 8;
     for (int count = 0; count < 100; ++count) verdict = host.transmit(kAnyMac, udp(own4, peer4));

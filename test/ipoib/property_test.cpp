@@ -129,13 +129,13 @@ struct BareLink final : Link {
   void release(AddressHandle) override {}
   bool send(Route, EtherType, ByteView, bool) override { return true; }
   void count(Drop) override {}
+  void answer(const Waiter&, std::optional<Drop>) override {}
   void notice(Severity, std::string_view) override {}
 
   void serve() {
     while (interface.poll(now) <= now || !answers.empty()) {
       for (const auto& answer : std::exchange(answers, {})) answer();
     }
-    interface.on_handover_drained();
   }
 
   // The neighbour announces itself, and the application sends to it.

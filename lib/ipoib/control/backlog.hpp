@@ -1,4 +1,5 @@
-// Packets that wait, in order, for one destination. All backlogs share one allowance of memory.
+// What waits for one destination: send queues, and the ARP, ND, DHCP and reports that the service
+// sends itself. All backlogs share one allowance of memory.
 #pragma once
 
 #include <list>
@@ -11,25 +12,26 @@ class Backlog {
  public:
   static constexpr std::size_t kMaxPackets = 1024;
   static constexpr std::size_t kMaxBytes = 4 << 20;
+  static constexpr std::size_t kMaxWaiters = 1 << 17;
   static constexpr Duration kLongestWait = 8s;
 
   // Destinations that may not exist get only half of the allowance, so that a flood of them leaves
   // room for those that do.
   void push(Context& context, const Datagram& datagram, bool exists) {
-    const std::size_t cost = cost_of(datagram.payload);
-    if (waiting_.size() >= kMaxPackets ||
-        context.backlog_bytes + cost > (exists ? kMaxBytes : kMaxBytes / 2)) {
-      if (draining_) ++overflows_;
-      return context.drop(datagram, Drop::backlog_full);
-    }
-    context.backlog_bytes += cost;
+    const std::size_t cost = datagram.waiter ? 0 : cost_of(datagram.payload);
+    const unsigned share = exists ? 1 : 2;
+    const bool full = datagram.waiter ? context.waiters >= kMaxWaiters / share
+                                      : waiting_.size() >= kMaxPackets ||
+                                            context.backlog_bytes + cost > kMaxBytes / share;
+    if (full) return context.drop(datagram, Drop::backlog_full);
     waiting_.push_back({Bytes(datagram.payload.begin(), datagram.payload.end()),
-                        context.now + kLongestWait, datagram.type, datagram.own});
+                        context.now + kLongestWait, datagram.type, datagram.own, datagram.waiter});
+    context.backlog_bytes += cost;
+    context.waiters += datagram.waiter ? 1 : 0;
   }
 
   // Returns whether all have gone.
   bool flush(Context& context, Route route, std::uint32_t limit) {
-    draining_ = true;
     while (!empty() && context.transmit(waiting_.front().datagram(), route, limit)) pop(context);
     return empty();
   }
@@ -44,9 +46,6 @@ class Backlog {
 
   [[nodiscard]] bool empty() const noexcept { return waiting_.empty(); }
   [[nodiscard]] std::size_t size() const noexcept { return waiting_.size(); }
-  // Packets come faster than the service sends them, so it would never empty. Then the route is
-  // published regardless: order is worth less than all the packets that are being lost.
-  [[nodiscard]] bool is_overwhelmed() const noexcept { return overflows_ > kMaxPackets; }
 
  private:
   struct Waiting {
@@ -54,8 +53,9 @@ class Backlog {
     Instant deadline;
     EtherType type;
     bool own;
+    std::optional<Waiter> waiter;
 
-    [[nodiscard]] Datagram datagram() const noexcept { return {type, payload, own}; }
+    [[nodiscard]] Datagram datagram() const noexcept { return {type, payload, own, waiter}; }
   };
 
   [[nodiscard]] static std::size_t cost_of(ByteView payload) noexcept {
@@ -63,16 +63,15 @@ class Backlog {
   }
 
   void pop(Context& context) {
-    context.backlog_bytes -= cost_of(waiting_.front().payload);
+    if (waiting_.front().waiter) {
+      --context.waiters;
+    } else {
+      context.backlog_bytes -= cost_of(waiting_.front().payload);
+    }
     waiting_.pop_front();
-    if (!empty()) return;
-    overflows_ = 0;
-    draining_ = false;
   }
 
   std::list<Waiting> waiting_;
-  std::size_t overflows_ = 0;
-  bool draining_ = false;
 };
 
 }  // namespace ibpmd::ipoib

@@ -22,6 +22,8 @@ struct Datagram {
   EtherType type{};
   ByteView payload;
   bool own = false;  // Made by the driver, so its loss is not one of the application's.
+  // Instead of a payload: a queue has the packets, and sends them itself.
+  std::optional<Waiter> waiter{};
 };
 
 struct Context {
@@ -42,11 +44,21 @@ struct Context {
   [[nodiscard]] LinkAddress own_address() const { return {attachment.receive_qpn, attachment.gid}; }
 
   void drop(const Datagram& datagram, Drop reason) {
-    if (!datagram.own) link.count(reason);
+    if (datagram.waiter) {
+      // A queue keeps its packets while the link is down, and asks again afterwards.
+      link.answer(*datagram.waiter,
+                  reason == Drop::link_down ? std::nullopt : std::optional{reason});
+    } else if (!datagram.own) {
+      link.count(reason);
+    }
   }
 
   // False if it must wait for room in the send queue.
   [[nodiscard]] bool transmit(const Datagram& datagram, Route route, std::uint32_t limit) {
+    if (datagram.waiter) {
+      link.answer(*datagram.waiter, std::nullopt);
+      return true;
+    }
     if (datagram.payload.size() > limit) {
       drop(datagram, Drop::over_path_mtu);
       return true;
@@ -78,6 +90,7 @@ struct Context {
   bool congested = false;      // A send was refused since this poll began.
   bool sa_away = false;        // The last request to end had no answer.
   std::size_t backlog_bytes = 0;
+  std::size_t waiters = 0;
   std::uint64_t requests = 0;
   std::array<Instant, raw(Topic::full) + 1> notices_spent_until{};
 };

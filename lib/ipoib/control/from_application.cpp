@@ -9,6 +9,19 @@ void Translator::from_application(ByteView frame) {
   if (const auto reason = send_frame(frame)) context_.link.count(*reason);
 }
 
+void Translator::find_route(const Waiter& waiter, const std::uint8_t* head, std::uint32_t length) {
+  if (context_.is_up()) claims_.note_sending();
+  if (context_.fast->outbound(head, length).verdict != Outbound::Verdict::wait) {
+    return context_.link.answer(waiter, std::nullopt);
+  }
+  IpPacket packet;
+  std::optional<Drop> refusal =
+      packet.parse(EtherType{load_be<std::uint16_t>(head + kEtherTypeAt)},
+                   head + kEthernetHeaderSize, length - kEthernetHeaderSize);
+  if (!refusal) refusal = send_ip({load_mac(head), load_mac(head + kMacSize)}, packet, waiter);
+  if (refusal) context_.link.answer(waiter, refusal);
+}
+
 std::optional<Drop> Translator::send_frame(ByteView frame) {
   if (frame.size() < kEthernetHeaderSize) return Drop::too_short;
   const Header header{load_mac(frame.data()), load_mac(&frame[kMacSize])};
@@ -140,7 +153,9 @@ std::optional<Drop> Translator::send_nd(Header header, const IpPacket& packet) {
   return send_to(neighbour, next_hop, datagram);
 }
 
-std::optional<Drop> Translator::send_ip(Header header, const IpPacket& packet) {
+// With a waiter, only the headers of the packet are there.
+std::optional<Drop> Translator::send_ip(Header header, const IpPacket& packet,
+                                        const std::optional<Waiter>& waiter) {
   IpAddress next_hop = context_.fast->next_hop(packet);
   const bool unicast = !is_multicast(header.destination);
   const bool names_neighbour = unicast && (neighbours_.find(header.destination) ||
@@ -149,16 +164,18 @@ std::optional<Drop> Translator::send_ip(Header header, const IpPacket& packet) {
   Neighbour* const neighbour = to_group ? nullptr : look_up(header.destination, next_hop);
   if (to_group && is_made_up(header.source, packet.source())) return Drop::reflected;
 
-  Datagram datagram{packet.type(), packet.bytes()};
-  const auto dhcp = dhcp_to_infiniband(packet, context_.config);
+  Datagram datagram{packet.type(), waiter ? ByteView{} : packet.bytes(), false, waiter};
+  const auto dhcp = waiter ? std::nullopt : dhcp_to_infiniband(packet, context_.config);
   if (dhcp) {
     claims_.note_station(dhcp->client);
     context_.fast->set_dhcp_client(dhcp->transaction, dhcp->client);
     datagram.payload = dhcp->packet;
   }
   if (!to_group) return send_to(neighbour, next_hop, datagram);
-  for (const GroupReport& report : read_reports(packet)) {
-    snoop(report.group, header.source, report.listening);
+  if (!waiter) {
+    for (const GroupReport& report : read_reports(packet)) {
+      snoop(report.group, header.source, report.listening);
+    }
   }
   groups_.send(packet.destination(), datagram);
   return std::nullopt;

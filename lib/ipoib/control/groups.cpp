@@ -67,7 +67,6 @@ void Groups::give_up(Group& group, JoinState state) {
 
 void Groups::drop_membership(Group& group) {
   context_.fast->erase_group(group.mgid);
-  unpublished_.erase(group.mgid);
   flushes_due_.cancel(group.mgid);
   give_up(group, JoinState::full);
   give_up(group, JoinState::send_only);
@@ -108,7 +107,6 @@ void Groups::send(const IpAddress& address, const Datagram& datagram) {
     flushes_due_.set(group.mgid, context_.now + Context::kCongestionPause);
   }
   group.backlog.push(context_, datagram, group.membership.has_value());
-  if (group.backlog.is_overwhelmed()) unpublished_.insert(group.mgid);
 }
 
 void Groups::recheck(const IpAddress& address) {
@@ -129,22 +127,11 @@ void Groups::recheck_all() {
 void Groups::flush(Group& group) {
   if (context_.now < group.settled) return flushes_due_.set(group.mgid, group.settled);
   const Route route = context_.link.route(group.membership->handle, kMulticastQpn);
-  if (group.backlog.flush(context_, route, ip_mtu(group.membership->path.mtu))) {
-    unpublished_.insert(group.mgid);
-  } else {
+  const std::uint32_t limit = ip_mtu(group.membership->path.mtu);
+  context_.fast->set_group(group.mgid, route, limit);
+  if (!group.backlog.flush(context_, route, limit)) {
     flushes_due_.set(group.mgid, context_.now + Context::kCongestionPause);
   }
-}
-
-void Groups::publish() {
-  for (const Gid& mgid : unpublished_) {
-    const Group& group = groups_.at(mgid);
-    // One with a backlog comes here again when that has gone.
-    if (!group.membership || (!group.backlog.empty() && !group.backlog.is_overwhelmed())) continue;
-    context_.fast->set_group(mgid, context_.link.route(group.membership->handle, kMulticastQpn),
-                             ip_mtu(group.membership->path.mtu));
-  }
-  unpublished_.clear();
 }
 
 void Groups::schedule(Group& group, Duration delay) {

@@ -35,8 +35,6 @@ class Groups {
   void detach();
   void on_trap(const Gid& mgid);
   void on_join(RequestId request, const JoinResult& result);
-  void publish();
-  [[nodiscard]] bool has_unpublished() const noexcept { return !unpublished_.empty(); }
 
   void tick();
   [[nodiscard]] Instant poll();
@@ -95,7 +93,6 @@ class Groups {
   Instant next_recheck_;
   Timers<Gid> joins_due_;
   Timers<Gid> flushes_due_;
-  std::set<Gid> unpublished_;
 };
 
 }  // namespace ibpmd::ipoib

@@ -199,13 +199,9 @@ void Interface::on_outbound(ByteView frame, Instant now) {
   parts_->at(now).translator.from_application(frame);
 }
 
-void Interface::on_handover_drained() {
-  parts_->groups.publish();
-  parts_->neighbours.publish();
-}
-
-bool Interface::has_unpublished_routes() const noexcept {
-  return parts_->groups.has_unpublished() || parts_->neighbours.has_unpublished();
+void Interface::on_waiting(const Waiter& waiter, const std::uint8_t* head, std::uint32_t length,
+                           Instant now) {
+  parts_->at(now).translator.find_route(waiter, head, length);
 }
 
 void Interface::on_path(RequestId request, const PathResult& result, Instant now) {

@@ -24,7 +24,7 @@ struct NeighbourInfo {
   Lid lid{};
   std::uint32_t mtu = 0;    // The path's IP MTU, or 0.
   Duration age{};           // Since it was last heard from.
-  std::size_t waiting = 0;  // Packets in its backlog.
+  std::size_t waiting = 0;  // Queues and packets in its backlog.
 };
 
 struct GroupInfo {
@@ -85,15 +85,12 @@ class Interface {
   // A copy of a datagram that is_control(), from its IPoIB header on. Give these before the
   // outbound frames of the same round, which may be answers to them.
   void on_control(ByteView datagram, Arrival arrival, Instant now);
-  // A whole Ethernet frame. Any frame will do, so a queue may keep its order by handing over
-  // everything while earlier frames of its own are still on their way here. Each ends in one
-  // Link::send() or one Link::count().
+  // A whole Ethernet frame. It ends in one Link::send() or one Link::count().
   void on_outbound(ByteView frame, Instant now);
-  // Every frame that was handed over has been given to on_outbound(). Only now do new routes reach
-  // the fast path, so that no packet overtakes. Under overload, call it now and then regardless.
-  void on_handover_drained();
-  // Whether on_handover_drained() has anything to publish.
-  [[nodiscard]] bool has_unpublished_routes() const noexcept;
+  // A queue holds frames whose verdict was `wait`. `head` is the first kOutboundPeek bytes of one
+  // that is `length` long. It ends in one Link::answer().
+  void on_waiting(const Waiter& waiter, const std::uint8_t* head, std::uint32_t length,
+                  Instant now);
 
   void on_path(RequestId request, const PathResult& result, Instant now);
   void on_join(RequestId request, const JoinResult& result, Instant now);

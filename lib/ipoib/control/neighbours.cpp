@@ -73,8 +73,9 @@ Neighbour* Neighbours::add(const IpAddress& address, Mac stranger) {
 
 Neighbour* Neighbours::find_or_resolve(const IpAddress& address) {
   if (Neighbour* const known = find(address)) return known;
-  Neighbour* const neighbour = resolving_ < kMaxResolving ? add(address) : nullptr;
+  Neighbour* const neighbour = make_room_to_resolve() ? add(address) : nullptr;
   if (neighbour) {
+    resolutions_.emplace_back(neighbour->mac, context_.now);
     start_probing(*neighbour);
   } else {
     context_.notice(Topic::full, Severity::warning,
@@ -82,6 +83,17 @@ Neighbour* Neighbours::find_or_resolve(const IpAddress& address) {
                     to_string(address), resolving_);
   }
   return neighbour;
+}
+
+bool Neighbours::make_room_to_resolve() {
+  for (; !resolutions_.empty(); resolutions_.pop_front()) {
+    const auto [mac, began] = resolutions_.front();
+    Neighbour* const oldest = find(mac);
+    if (!oldest || oldest->peer) continue;
+    if (resolving_ < kMaxResolving || context_.now - began < kShortestResolution) break;
+    remove(*oldest, Drop::neighbours_full);
+  }
+  return resolving_ < kMaxResolving;
 }
 
 // Only a neighbour that the application never sent to gives way.
@@ -105,7 +117,6 @@ void Neighbours::remove(Neighbour& neighbour, Drop reason) {
   context_.fast->erase_neighbour(mac);
   if (auto backlog = backlogs_.extract(mac)) backlog.mapped().drop(context_, reason);
   blocked_.erase(mac);
-  unpublished_.erase(mac);
   acknowledgements_due_.cancel(mac);
   stop_probing(neighbour);
   if (!neighbour.peer) --resolving_;
@@ -302,8 +313,9 @@ void Neighbours::introduce(Neighbour& neighbour) {
 
 // Takes whatever steps have become possible for a neighbour that has been heard from.
 void Neighbours::advance(Neighbour& neighbour) {
-  update_fast_path(neighbour);
   if (neighbour.has_path()) introduce(neighbour);
+  neighbour.published = neighbour.has_path() && !neighbour.outdated;
+  update_fast_path(neighbour);
   const auto backlog = backlogs_.find(neighbour.mac);
   if (backlog != backlogs_.end()) {
     if (!neighbour.has_path()) return paths_.want(*neighbour.peer);
@@ -314,7 +326,6 @@ void Neighbours::advance(Neighbour& neighbour) {
     }
     backlogs_.erase(backlog);
   }
-  if (neighbour.has_path() && !neighbour.published) unpublished_.insert(neighbour.mac);
 }
 
 void Neighbours::send(Neighbour& neighbour, const Datagram& datagram) {
@@ -326,35 +337,19 @@ void Neighbours::send(Neighbour& neighbour, const Datagram& datagram) {
   if (neighbour.has_path() && is_first) introduce(neighbour);
   // An outdated neighbour may be waiting for our acknowledgement as we are for its.
   if (neighbour.has_path() && (neighbour.outdated ? resolves : is_first)) {
-    if (!neighbour.published) unpublished_.insert(neighbour.mac);
     if (context_.transmit(datagram, route_of(neighbour), limit_of(neighbour))) return;
     blocked_.insert(neighbour.mac);
   }
   Backlog& backlog = backlogs_[neighbour.mac];
   backlog.push(context_, datagram, neighbour.peer != nullptr);
-  if (backlog.is_overwhelmed()) unpublished_.insert(neighbour.mac);
   if (backlog.empty()) backlogs_.erase(neighbour.mac);
   if (neighbour.peer && !neighbour.has_path()) paths_.want(*neighbour.peer);
-}
-
-void Neighbours::publish() {
-  for (const Mac mac : unpublished_) {
-    Neighbour& neighbour = table_.at(mac);
-    const auto backlog = backlogs_.find(mac);
-    // One with a backlog comes here again when that has gone.
-    if (backlog != backlogs_.end() && !backlog->second.is_overwhelmed()) continue;
-    if (!neighbour.has_path() || neighbour.outdated) continue;
-    neighbour.published = true;
-    update_fast_path(neighbour);
-  }
-  unpublished_.clear();
 }
 
 void Neighbours::detach() {
   for (auto& entry : backlogs_) entry.second.drop(context_, Drop::link_down);
   backlogs_.clear();
   blocked_.clear();
-  unpublished_.clear();
   probes_sent_.clear();
   probes_due_ = {};
   acknowledgements_due_ = {};

@@ -1,6 +1,7 @@
 // The neighbour table: from a MAC to a link address and a path, with ageing and refresh.
 #pragma once
 
+#include <deque>
 #include <functional>
 #include <map>
 #include <set>
@@ -47,6 +48,8 @@ class Neighbours {
  public:
   static constexpr std::size_t kMaxKnown = 65536;
   static constexpr std::size_t kMaxResolving = 4096;
+  // With that many being resolved, one that has been silent this long gives way to a new one.
+  static constexpr Duration kShortestResolution = 100ms;
   static constexpr Duration kTick = 250ms;
   static constexpr unsigned kTicksPerSweep = 20;
   static constexpr Duration kLongestAcknowledgement = 250ms;
@@ -79,8 +82,6 @@ class Neighbours {
   [[nodiscard]] std::optional<IpAddress> any_wanted_ipv4() const;
 
   void detach();
-  void publish();
-  [[nodiscard]] bool has_unpublished() const noexcept { return !unpublished_.empty(); }
   [[nodiscard]] Paths& paths() noexcept { return paths_; }
 
   void tick();
@@ -101,6 +102,7 @@ class Neighbours {
   // neighbours.cpp
   Neighbour* add(const IpAddress& address, Mac stranger = kNoMac);
   [[nodiscard]] bool make_room();
+  [[nodiscard]] bool make_room_to_resolve();
   void update(Neighbour& neighbour, const LinkAddress& link_address, Lid lid);
   void leave_peer(Neighbour& neighbour);
   void move_to_lid(Neighbour& neighbour, Lid lid);
@@ -124,11 +126,11 @@ class Neighbours {
   Paths paths_;
   std::unordered_map<Mac, Neighbour> table_;
   std::size_t resolving_ = 0;
+  std::deque<std::pair<Mac, Instant>> resolutions_;  // Oldest first. Some have ended.
   std::vector<std::unique_ptr<std::array<Neighbour*, 256>>> by_lid_;  // In pages, made on demand.
   std::map<Lid, Rivalry> rivalries_;
   std::map<Mac, Backlog> backlogs_;
   std::set<Mac> blocked_;  // Have a route, and wait for room in the send queue.
-  std::set<Mac> unpublished_;
   std::map<Mac, unsigned> probes_sent_;
   Timers<Mac> probes_due_;
   Timers<Mac> acknowledgements_due_;  // From outdated ones that have been asked.

@@ -1,4 +1,4 @@
-// The service's half of translation: frames that the fast path hands over, and ARP and ND from
+// The service's half of translation: frames that the fast path cannot send, and ARP and ND from
 // the fabric.
 #pragma once
 
@@ -17,6 +17,7 @@ class Translator {
       : context_{context}, groups_{groups}, neighbours_{neighbours}, claims_{claims} {}
 
   void from_application(ByteView frame);
+  void find_route(const Waiter& waiter, const std::uint8_t* head, std::uint32_t length);
   void from_fabric(ByteView datagram, Arrival arrival);
   void solicit(const IpAddress& target, std::optional<Route> route, unsigned attempt);
 
@@ -30,7 +31,8 @@ class Translator {
   [[nodiscard]] std::optional<Drop> send_frame(ByteView frame);
   [[nodiscard]] std::optional<Drop> send_arp(Header header, ByteView payload);
   [[nodiscard]] std::optional<Drop> send_nd(Header header, const IpPacket& packet);
-  [[nodiscard]] std::optional<Drop> send_ip(Header header, const IpPacket& packet);
+  [[nodiscard]] std::optional<Drop> send_ip(Header header, const IpPacket& packet,
+                                            const std::optional<Waiter>& waiter = {});
   [[nodiscard]] std::optional<Drop> send_to(Neighbour* named, const IpAddress& next_hop,
                                             const Datagram& datagram);
   // The neighbour that a MAC names. Else null, with `next_hop` changed if the MAC says who it is.

@@ -28,14 +28,16 @@ struct Outbound {
   enum class Verdict : std::uint8_t {
     send,       // The `length` bytes after the Ethernet header, to `route`.
     drop,       // For `reason`.
-    hand_over,  // Give a copy of the frame, with its checksums complete, to on_outbound().
+    wait,       // There is no route yet. Keep the frame, and tell Interface::on_waiting().
+    exception,  // Give a copy of the frame, with its checksums complete, to on_outbound().
   };
 
   Route route{};
   std::uint32_t length = 0;  // That of the IP packet: Ethernet's padding is left out.
   EtherType type{};          // The same as in the frame.
-  Verdict verdict = Verdict::hand_over;
+  Verdict verdict = Verdict::exception;
   Drop reason{};
+  bool heard = false;  // With `wait`: the destination exists, and only the SA has to answer.
 };
 
 // What a completion says of a datagram.
@@ -116,6 +118,11 @@ class FastPath {
   }
   [[nodiscard]] Outbound outbound_in_full(const std::uint8_t* frame,
                                           std::uint32_t length) const noexcept;
+
+  // For a frame whose verdict is `send` or `wait`. Frames with equal results go the same way, and a
+  // frame's result does not depend on what has been resolved.
+  [[nodiscard]] std::uint64_t destination_of(const std::uint8_t* frame,
+                                             std::uint32_t length) const noexcept;
 
   // Turns a datagram into a frame, in place. `datagram` points to the IPoIB header, just after the
   // 40 bytes for the GRH. `length` counts from there, and its first `contiguous` bytes are at hand:

@@ -8,7 +8,9 @@
 namespace ibpmd::ipoib {
 namespace {
 
-constexpr Outbound kHandOver{};
+constexpr Outbound kException{};
+constexpr Outbound kWaitForAnswer{.verdict = Outbound::Verdict::wait};
+constexpr Outbound kWaitForSa{.verdict = Outbound::Verdict::wait, .heard = true};
 
 Outbound dropped(Drop reason) noexcept { return {{}, 0, {}, Outbound::Verdict::drop, reason}; }
 
@@ -42,7 +44,7 @@ Outbound FastPath::outbound_in_full(const std::uint8_t* frame,
   if (available > kLongestPayload) return dropped(Drop::over_path_mtu);
   if (link_up_.get() == 0) return dropped(Drop::link_down);
   if (type == EtherType::arp || packet.is_nd() || packet.is_udp_to(kDhcpServerPort)) {
-    return kHandOver;
+    return kException;
   }
   if (is_multicast(destination)) return to_group(load_mac(frame + kMacSize), packet);
   if (destination == own_mac()) return dropped(Drop::reflected);
@@ -54,27 +56,45 @@ Outbound FastPath::outbound_in_full(const std::uint8_t* frame,
   }
   if (is_ipv4_neighbour(named) || is_ipv6_neighbour(named) || is_stranger(named, config_.pkey)) {
     if (const auto entry = routes_.find(raw(named))) {
-      return entry->limit == 0 ? kHandOver : sent_by(entry->value, entry->limit, packet);
+      return entry->limit == 0 ? kWaitForSa : sent_by(entry->value, entry->limit, packet);
     }
-    if (is_ipv4_neighbour(named)) return kHandOver;
+    if (is_ipv4_neighbour(named)) return kWaitForAnswer;
   }
   const auto entry = find_neighbour(next_hop(packet), true);
   if (!entry)
-    return is_for_group(packet) ? to_group(load_mac(frame + kMacSize), packet) : kHandOver;
-  return entry->limit == 0 ? kHandOver : sent_by(entry->value, entry->limit, packet);
+    return is_for_group(packet) ? to_group(load_mac(frame + kMacSize), packet) : kWaitForAnswer;
+  return entry->limit == 0 ? kWaitForSa : sent_by(entry->value, entry->limit, packet);
 }
 
 Outbound FastPath::to_group(Mac source, const IpPacket& packet) const noexcept {
   if (is_multicast(source) || is_stranger(source, config_.pkey)) return dropped(Drop::reflected);
-  if (is_ipv4_neighbour(source) || is_ipv6_neighbour(source)) {
-    if (knows(source)) return dropped(Drop::reflected);
-    if (source != own_mac()) return kHandOver;
-  }
-  if (may_be_report(packet)) return kHandOver;
+  const bool made_up = is_ipv4_neighbour(source) || is_ipv6_neighbour(source);
+  if (made_up && knows(source)) return dropped(Drop::reflected);
+  if (may_be_report(packet)) return kException;
+
   const auto entry = groups_.find(key_of(mgid_of(packet.destination(), config_.pkey)));
-  if (!entry) return kHandOver;
+  if (!entry) return kWaitForSa;
+  // Only the Interface can tell which partition such a frame came from.
+  if (made_up && source != own_mac()) return kException;
   if (entry->limit == 0) return dropped(static_cast<Drop>(entry->value));
   return sent_by(entry->value, entry->limit, packet);
+}
+
+std::uint64_t FastPath::destination_of(const std::uint8_t* frame,
+                                       std::uint32_t length) const noexcept {
+  const Mac mac = load_mac(frame);
+  IpPacket packet;
+  if (is_ipv4_neighbour(mac) ||
+      packet.parse(EtherType{load_be<std::uint16_t>(frame + kEtherTypeAt)},
+                   frame + kEthernetHeaderSize, length - kEthernetHeaderSize)) {
+    return raw(mac);
+  }
+  if (!is_multicast(mac) && !is_for_group(packet)) {
+    return hash_words(raw(mac), hash_of(next_hop(packet)));
+  }
+  // Whether a group's frame is a reflection depends on its source.
+  return hash_words(hash_words(raw(mac), raw(load_mac(frame + kMacSize))),
+                    hash_of(packet.destination()));
 }
 
 bool FastPath::is_for_group(const IpPacket& packet) const noexcept {

@@ -34,6 +34,7 @@ class FabricLink final : public ipoib::Link {
   [[nodiscard]] bool send(ipoib::Route route, ipoib::EtherType type, ByteView payload,
                           bool for_application) override;
   void count(ipoib::Drop reason) override;
+  void answer(const ipoib::Waiter&, std::optional<ipoib::Drop>) override {}
   void notice(ipoib::Severity severity, std::string_view text) override;
 
  private:

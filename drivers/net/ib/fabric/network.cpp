@@ -138,25 +138,11 @@ void Network::take_from_lcores(Instant now) {
   for (unsigned count = 0; count < kRecordsInStep && control.pop(record); ++count) {
     if (attached_as_) interface_->on_control(record.view(), record.arrival, now);
   }
-  const bool drained = take_frames(now);
-  if (!interface_->has_unpublished_routes()) return route_release_.start_over();
-  const TxQp::Progress sends = data_path_->control_qp().reclaim();
-  if (!route_release_.is_due({drained, sends.posted, sends.completed}, now)) return;
-  interface_->on_handover_drained();
-  take_frames(now);  // Any that came just before their route must not wait for the next step.
-}
-
-bool Network::take_frames(Instant now) {
-  ExceptionRing::Record record;
-  bool drained = true;
-  for (ExceptionRing& exceptions : data_path_->exception_rings()) {
-    unsigned count = 0;
-    for (; count < kRecordsInStep && exceptions.pop(record); ++count) {
+  for (ExceptionRing& ring : data_path_->exception_rings()) {
+    for (unsigned count = 0; count < kRecordsInStep && ring.pop(record); ++count) {
       interface_->on_outbound(record.view(), now);
     }
-    drained = drained && count < kRecordsInStep;
   }
-  return drained;
 }
 
 void Network::acquire_own_address() {

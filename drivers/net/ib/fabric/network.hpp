@@ -3,7 +3,6 @@
 
 #include "control/watchdog.hpp"
 #include "fabric/fabric_link.hpp"
-#include "fabric/route_release.hpp"
 
 namespace ibpmd::driver {
 
@@ -40,8 +39,6 @@ class Network {
   void detach(Instant now);
   void on_subnet_change(const hca::OpenPort& port);
   void take_from_lcores(Instant now);
-  // False if more are waiting.
-  bool take_frames(Instant now);
   void acquire_own_address();
   void watch(Instant now);
 
@@ -59,7 +56,6 @@ class Network {
   std::shared_ptr<SendResources> resources_;
   std::optional<hca::PortStatus> attached_as_;
   bool subscribed_ = false;
-  RouteRelease route_release_;
 
   std::optional<Watchdog> watchdog_;
   std::optional<ipoib::AddressHandle> own_address_;

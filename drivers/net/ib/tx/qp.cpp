@@ -197,7 +197,7 @@ class TxQpOn final : public TxQp {
     copy_out(chain, 0, std::min(chain->pkt_len, ipoib::kOutboundPeek), head.data());
     const Outbound outbound = fast_path_.outbound(head.data(), chain->pkt_len);
     if (outbound.verdict == Verdict::drop) return discard(chain, outbound.reason);
-    if (outbound.verdict == Verdict::hand_over) {
+    if (outbound.verdict != Verdict::send) {
       hand_over(chain->pkt_len,
                 [&](std::uint8_t* out) { copy_out(chain, 0, chain->pkt_len, out); });
       rte_pktmbuf_free(chain);
