@@ -50,7 +50,8 @@ void FastPath::set_subnets(std::span<const IpPrefix> wanted) noexcept {
   }
   for (const IpPrefix& prefix : wanted) {
     if (std::ranges::count(subnets(), std::optional{prefix}, &Subnet::get) != 0) continue;
-    const auto free = std::ranges::find(subnets_, std::optional<IpPrefix>{}, &Subnet::get);
+    const auto free =
+        std::ranges::find_if(subnets_, [](const Subnet& each) { return !each.get(); });
     if (free == subnets_.end()) return;
     free->address[0].set(load<std::uint64_t>(&prefix.address.bytes[0]));
     free->address[1].set(load<std::uint64_t>(&prefix.address.bytes[8]));
