@@ -157,7 +157,7 @@ TEST_P(Adapter, MemoryMappedInPlaceOfRegisteredPagesIsNeverWritten) {
     UdPort port;
     const auto map = [](void* at, int protection, int flags) {
       return static_cast<char*>(
-          mmap(at, 4096, protection, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0));
+          mmap(at, getpagesize(), protection, MAP_PRIVATE | MAP_ANONYMOUS | flags, -1, 0));
     };
     char* page = map(nullptr, PROT_NONE, 0);
     EXPECT_EQ(ibv_reg_mr(port.pd, page, 4096, IBV_ACCESS_LOCAL_WRITE), nullptr);

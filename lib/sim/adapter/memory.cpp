@@ -35,7 +35,7 @@ Holding::~Holding() {
 
 void Holding::pin(ByteView memory, bool enforce_limit) {
   const auto start = reinterpret_cast<uintptr_t>(memory.data());
-  const size_t size = round_up(start % kPageSize + memory.size(), kPageSize);
+  const size_t size = round_up(start % page_size() + memory.size(), page_size());
   if (rlimit limit{}; enforce_limit && getrlimit(RLIMIT_MEMLOCK, &limit) == 0) {
     require(limit.rlim_cur != 0, EPERM);
     require(pinned_by_process + size <= limit.rlim_cur, ENOMEM);

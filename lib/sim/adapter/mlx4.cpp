@@ -35,7 +35,7 @@ class Mlx4 : public Provider {
 
   // All the context's QPs share one register.
   unsigned poll_register() {
-    const bool rung = take_doorbell<uint32_t>(MLX4_SEND_DOORBELL);
+    const bool rung = take_doorbell<uint32_t>(0, MLX4_SEND_DOORBELL);
     doorbells += rung;
     return rung;
   }

@@ -2,6 +2,7 @@
 #include <infiniband/mlx5dv.h>
 #include <rdma/mlx5-abi.h>
 
+#include "ibpmd/base/cache_line.hpp"
 #include "ibpmd/sim/adapter/memory.hpp"
 #include "ibpmd/sim/adapter/provider.hpp"
 
@@ -30,7 +31,7 @@ class Mlx5 : public Provider {
     constexpr unsigned kFirstRegister = 0x800;
     unsigned rung = 0;
     for (unsigned half = 0; half < 2 * kRegistersPerPage; ++half)
-      rung += take_doorbell<uint64_t>(page * kPageSize + kFirstRegister + half * kRegisterSize / 2);
+      rung += take_doorbell<uint64_t>(page, kFirstRegister + half * kRegisterSize / 2);
     doorbells[page] += rung;
     return rung;
   }
@@ -152,7 +153,7 @@ Bytes Mlx5::context_response(unsigned port_count) {
   context.response_length = sizeof context;
   context.num_ports = port_count;
   context.qp_tab_size = 1 << 18;
-  context.cache_line_size = 64;
+  context.cache_line_size = kCacheLineSize;
   context.cqe_version = 1;
   context.max_sq_desc_sz = kMaxWqeSize;
   context.max_rq_desc_sz = 512;
@@ -161,7 +162,7 @@ Bytes Mlx5::context_response(unsigned port_count) {
   context.tot_bfregs = kStaticPages * kRegistersPerPage;
   context.num_dyn_bfregs = kDynamicPages * kRegistersPerPage;
   context.bf_reg_size = kRegisterSize;
-  context.log_uar_size = 12;
+  context.log_uar_size = std::countr_zero(page_size());
   context.num_uars_per_page = 1;
   context.comp_mask = MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_DUMP_FILL_MKEY;
   context.dump_fill_mkey = kNullKey;
@@ -177,7 +178,7 @@ void Mlx5::describe(ib_uverbs_query_device_resp& device) const {
 }
 
 size_t Mlx5::doorbell_page(off_t offset) const {
-  const size_t command = offset / kPageSize >> 8, index = offset / kPageSize & 0xff;
+  const size_t command = offset / page_size() >> 8, index = offset / page_size() & 0xff;
   const bool dynamic = command == MLX5_IB_MMAP_ALLOC_WC;
   require(dynamic || command == MLX5_IB_MMAP_REGULAR_PAGE || command == MLX5_IB_MMAP_NC_PAGE ||
               command == MLX5_IB_MMAP_WC_PAGE,

@@ -1,6 +1,8 @@
 // What differs between mlx5 and mlx4: doorbells, ring formats, and the driver parts of commands.
 #pragma once
 
+#include <unistd.h>
+
 #include <memory>
 
 #include "ibpmd/sim/common/protocol.hpp"
@@ -8,8 +10,10 @@
 
 namespace ibpmd::sim {
 
-inline constexpr size_t kPageSize = 4096;
 inline constexpr size_t kMaxWqeSize = 1024;
+
+// The host's, which on Arm can be 16 or 64 KiB.
+inline size_t page_size() { return getpagesize(); }
 
 // Both adapters use these codes.
 enum class Syndrome : uint8_t {
@@ -99,16 +103,18 @@ class Provider {
 
  protected:
   explicit Provider(size_t pages)
-      : memory_(make_shared_memory(pages * kPageSize)), pages_(memory_) {}
+      : memory_(make_shared_memory(pages * page_size())), pages_(memory_) {}
 
   // True if the host has written there since the last call. No doorbell is all zeros.
   template <class Word>
-  bool take_doorbell(size_t offset) {
-    std::atomic_ref word(*reinterpret_cast<Word*>(&pages_.as<uint8_t>() + offset));
+  bool take_doorbell(size_t page, size_t offset) {
+    std::atomic_ref word(
+        *reinterpret_cast<Word*>(&pages_.as<uint8_t>() + page * page_size_ + offset));
     return word.load(std::memory_order_relaxed) != 0 && word.exchange(0) != 0;
   }
 
  private:
+  const size_t page_size_ = page_size();
   Fd memory_;
   Mapping pages_;
 };

@@ -94,9 +94,9 @@ void VerbsContext::execute(const Command& command) {
 
 void* VerbsContext::map(void* address, size_t length, int protection, int flags, off_t offset) {
   require(!removed_, EIO);
-  require(provider_ && length == kPageSize, EINVAL);
+  require(provider_ && length == page_size(), EINVAL);
   void* mapping = mmap(address, length, protection, flags, provider_->doorbell_memory().get(),
-                       static_cast<off_t>(provider_->doorbell_page(offset) * kPageSize));
+                       static_cast<off_t>(provider_->doorbell_page(offset) * page_size()));
   require(mapping != MAP_FAILED, ENOMEM);
   return mapping;
 }
@@ -154,7 +154,7 @@ void VerbsContext::query_device(const Command& command) {
   device.device_cap_flags =
       IBV_DEVICE_BAD_PKEY_CNTR | IBV_DEVICE_BAD_QKEY_CNTR | IBV_DEVICE_PORT_ACTIVE_EVENT;
   device.max_mr_size = ~0ULL;
-  device.page_size_cap = ~(kPageSize - 1);
+  device.page_size_cap = ~(page_size() - 1);
   device.max_qp = device.max_cq = device.max_mr = device.max_pd = 1 << 17;
   device.max_ah = INT32_MAX;
   device.max_cqe = kMaxCqEntries - 1;
@@ -194,7 +194,7 @@ void VerbsContext::reg_mr(const Command& command) {
   const bool writable = request.access_flags & IBV_ACCESS_LOCAL_WRITE;
   require(pds_.contains(request.pd_handle) && request.start + request.length > request.start,
           EINVAL);
-  require((request.start ^ request.hca_va) % kPageSize == 0, EINVAL);
+  require((request.start ^ request.hca_va) % page_size() == 0, EINVAL);
   require(!(request.access_flags & IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
   require(is_accessible(memory, writable), EFAULT);
 
