@@ -8,6 +8,12 @@ cxx = meson.get_compiler('cpp')
 add_project_arguments('-Wshadow', '-DIBPMD_VERSION="@0@"'.format(meson.project_version()),
   language: ['c', 'cpp'])
 
+# A subproject has the main project's build type, which by default does not optimise at all.
+tuned_subproject = meson.is_subproject() and get_option('tuned')
+if tuned_subproject
+  add_project_arguments('-O3', language: ['c', 'cpp'])
+endif
+
 # include/ibpmd links to lib/, so an #include reads the same here and after installation.
 ibpmd_include = include_directories('include')
 fmt_dep = dependency('fmt')

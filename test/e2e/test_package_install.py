@@ -10,8 +10,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from app_programs import ONE, TWO, eal, memif
+from app_programs import ONE, TWO, eal, memif, perf
 from harness import BUILD, SOURCE, run, wait_until
+from harness.build import DRIVER_DIR
 from harness.lab import need_root
 
 BUILD_TIME = 1800
@@ -206,8 +207,39 @@ def test_a_program_links_the_driver_statically(built):
     assert "colour" in refusal.output, "only the driver knows its arguments"
 
 
-def test_a_meson_project_configures_with_it_as_a_subproject_from_a_git_url(lab, git_url):
-    """It stops short of compiling the driver a third time. The examples link the same way."""
+@pytest.fixture(scope="module")
+def static_echo(built):
+    """The example, linked by the manual's command for a static DPDK."""
+    (pkg_config,) = built.glob("prefix/lib/**/pkgconfig")
+    (recipe,) = re.findall(r"^\$ (cc .*--static.*)", (SOURCE / "docs/api.md").read_text(), re.M)
+    examples = built / "prefix/share/ibpmd/examples"
+    run("sh", "-ec", recipe, cwd=examples, env={**CLEAN_ENV, "PKG_CONFIG_PATH": str(pkg_config)},
+        timeout=BUILD_TIME)
+    return examples / "udp_echo"
+
+
+def assert_echoes_on_the_direct_path(lab, program):
+    lab.up()
+    server = lab.spawn(program, *eal(TWO + ",path=direct"), host="h2")
+    server.wait_for("Ctrl-C ends")
+    report = perf(lab, "h1", ONE, "send", "--to", "10.0.0.2", "--rate", "1kpps", "--count", 100)
+    assert (report["results"][0]["received"], report["results"][0]["corrupt"]) == (100, 0)
+    assert server.interrupt() == 0
+
+
+def test_a_program_with_a_static_dpdk_forwards(lab, static_echo):
+    assert not re.search("librte_|libibpmd", run("objdump", "-p", static_echo).stdout)
+    assert_echoes_on_the_direct_path(lab, static_echo)
+
+
+def test_a_program_with_a_static_dpdk_is_told_why_it_cannot_load_the_driver(lab, static_echo):
+    env = {"RUNTIME_DIRECTORY": str(lab.folder), "LD_LIBRARY_PATH": str(DRIVER_DIR)}
+    result = run(static_echo, "-d", "librte_net_ib.so", *eal(), check=False, env=env)
+    assert result.returncode == 1 and "PANIC" not in result.output
+    assert "has a static DPDK" in result.stderr and "pkg-config --static" in result.stderr
+
+
+def test_a_meson_subproject_from_a_git_url_gets_the_tuned_driver_and_forwards(lab, git_url):
     project = lab.folder / "project"
     (project / "subprojects").mkdir(parents=True)
     manual = (SOURCE / "docs/install.md").read_text()
@@ -217,12 +249,14 @@ def test_a_meson_project_configures_with_it_as_a_subproject_from_a_git_url(lab, 
     (project / "meson.build").write_text(build_file)
     for name in ("udp_echo.c", "example.h"):
         shutil.copy(SOURCE / "examples" / name, project)
-    run("meson", "setup", "build", "--buildtype=plain", "--unity=subprojects", "--unity-size=64",
-        f"-Dibpmd:sdk_dir={sdk_dir()}", cwd=project, env=CLEAN_ENV, timeout=300)
+    # Meson's default level of optimisation, which is none. The rest only saves time.
+    run("meson", "setup", "build", "-Ddebug=false", "--unity=subprojects", "--unity-size=64",
+        cwd=project, env={**CLEAN_ENV, "IBPMD_SDK_DIR": str(sdk_dir())}, timeout=300)
     ninja = ["ninja", "-C", project / "build"]
-    run(*ninja, "udp_echo.p/udp_echo.c.o", env=CLEAN_ENV, timeout=BUILD_TIME)
 
-    *steps, link = run(*ninja, "-t", "commands", "udp_echo").stdout.splitlines()
-    compiles = [step for step in steps if step.endswith(".cpp")]
-    assert compiles and all("-std=c++20" in step for step in compiles)
-    assert re.search(r"--no-as-needed,\S*/subprojects/ibpmd/\S*librte_net_ib\.so", link)
+    steps = run(*ninja, "-t", "commands", "udp_echo").stdout.splitlines()
+    levels = {step.split()[-1]: re.findall(r" -O(\w)", step)[-1] for step in steps if " -c " in step}
+    assert levels.pop("../udp_echo.c") == "0" and set(levels.values()) == {"3"}
+
+    run(*ninja, "-j2", "udp_echo", env=CLEAN_ENV, timeout=BUILD_TIME)
+    assert_echoes_on_the_direct_path(lab, project / "build/udp_echo")

@@ -6,11 +6,13 @@ verbs_deps = [dependency('libibverbs', include_type: 'system'),
 # libdpdk.pc lists no driver libraries, and a bus counts as a driver.
 bus_vdev_dep = cxx.find_library('rte_bus_vdev', dirs: libdpdk.get_variable('libdir'))
 
-sdk_dir = get_option('sdk_dir')
-if sdk_dir == ''
-  sdk_dir = run_command(meson.project_source_root() / 'scripts' / 'sdk-headers.sh',
-    meson.project_build_root() / 'dpdk-sdk', check: true).stdout().strip()
+sdk = run_command(meson.project_source_root() / 'scripts' / 'sdk-headers.sh',
+  meson.project_build_root() / 'dpdk-sdk', check: false,
+  env: get_option('sdk_dir') == '' ? {} : {'IBPMD_SDK_DIR': get_option('sdk_dir')})
+if sdk.returncode() != 0
+  error(sdk.stderr())
 endif
+sdk_dir = sdk.stdout().strip()
 
 driver_include = include_directories('.')
 
@@ -23,6 +25,7 @@ driver_internal_dep = declare_dependency(
 
 offload_sources = files('rx/offloads.cpp', 'rx/rss.cpp', 'rx/toeplitz.cpp', 'tx/offloads.cpp')
 driver_sources = offload_sources + files(
+  'compat/version_check.cpp',
   'control/lifecycle.cpp',
   'control/notifier.cpp',
   'control/port_monitor.cpp',
@@ -69,13 +72,27 @@ driver_sources = offload_sources + files(
 # burst loops have their own vector code, which GCC would add to at a loss.
 burst_args = cxx.get_supported_arguments('-fno-tree-vectorize', '-mno-avx256-split-unaligned-load',
   '-mno-avx256-split-unaligned-store')
+# Newer versions of meson ask for bounds checks in the standard library, even in a release build.
+if not get_option('debug') or tuned_subproject
+  burst_args += '-U_GLIBCXX_ASSERTIONS'
+endif
 
-net_ib_libs = both_libraries('rte_net_ib', driver_sources,
+net_ib_archive = static_library('rte_net_ib', driver_sources,
   cpp_args: burst_args,
   dependencies: driver_internal_dep,
   # Most of the time to compile a file goes to DPDK's headers, so this takes a third as long.
   override_options: ['unity=on', 'unity_size=10'],
   gnu_symbol_visibility: 'inlineshidden',
+  pic: true,
+  install: true)
+
+net_ib_lib = shared_library('rte_net_ib', 'compat/second_dpdk.c',
+  # It runs before the PLT or a sanitizer is ready.
+  c_args: ['-fno-plt', '-fno-sanitize=all', '-fno-builtin',
+           '-DIBPMD_DPDK_VERSION="@0@"'.format(libdpdk.version())],
+  objects: net_ib_archive.extract_all_objects(recursive: false),
+  dependencies: driver_internal_dep,
+  link_language: 'cpp',
   # Never unloaded: DPDK keeps its callbacks, and an abandoned thread may still be running it.
   link_args: ['-Wl,--version-script=' + meson.current_source_dir() / 'version.map',
               '-Wl,-z,nodelete'],
@@ -83,7 +100,6 @@ net_ib_libs = both_libraries('rte_net_ib', driver_sources,
   version: meson.project_version(),
   install_rpath: '$ORIGIN',
   install: true)
-net_ib_lib = net_ib_libs.get_shared_lib()
 install_headers('rte_pmd_ib.h')
 
 # A constructor registers the driver and nothing need refer to it, so --as-needed would drop it.
@@ -92,11 +108,22 @@ net_ib_dep = declare_dependency(link_with: net_ib_lib, include_directories: driv
   dependencies: dpdk_dep)
 meson.override_dependency('ibpmd', declare_dependency(dependencies: [net_ib_dep, mad_dep]))
 
-import('pkgconfig').generate(name: 'ibpmd',
-  description: 'DPDK for InfiniBand: the net_ib driver and the MAD library',
+static_library('rte_net_ib_anchor', 'compat/anchor.c', dependencies: dpdk_dep, pic: true,
+  install: true)
+
+# Two files, as DPDK has, because the archives of --static must come before the shared libraries,
+# which are then not needed. Each group is one word, because build systems reorder separate ones.
+pkgconfig = import('pkgconfig')
+pkgconfig.generate(name: 'ibpmd-libs',
+  description: 'A part of ibpmd.pc; use that instead',
   requires: 'libdpdk',
   requires_private: ['libibverbs', 'libmlx5', 'libibumad', 'fmt', 'numa'],
-  # One comma-joined word, because pkg-config and build systems reorder separate ones.
-  libraries: ['-L${libdir}', '-Wl,--push-state,--no-as-needed,--whole-archive,-lrte_net_ib,--pop-state',
-              '-libpmd-mad'],
-  libraries_private: ['-lstdc++'])
+  libraries: ['-L${libdir}',
+              '-Wl,--push-state,--whole-archive,-lrte_net_ib_anchor,--no-whole-archive,' +
+                '--as-needed,-lrte_net_ib,-libpmd-mad,--pop-state'],
+  libraries_private: ['-lstdc++', '-lm'])
+pkgconfig.generate(name: 'ibpmd',
+  description: 'DPDK for InfiniBand: the net_ib driver and the MAD library',
+  requires: 'ibpmd-libs',
+  libraries_private: ['-L${libdir}',
+    '-Wl,--push-state,--whole-archive,-l:librte_net_ib.a,-l:libibpmd-mad.a,--pop-state'])

@@ -1,4 +1,5 @@
 // The telemetry commands under /net_ib.
+#include "compat/version_check.hpp"
 #include "ibpmd/ib/text.hpp"
 #include "inspection.hpp"
 
@@ -126,6 +127,7 @@ int tell_ports(const char*, const char*, rte_tel_data* reply) noexcept {
 }
 
 RTE_INIT(register_telemetry) {
+  if (!dpdk_matches()) return;
   rte_telemetry_register_cmd("/net_ib/list", tell_ports, "The net_ib ports. Takes no parameters");
   rte_telemetry_register_cmd("/net_ib/info", answer_with<tell_info>,
                              "Addresses and state. Parameters: int port_id");

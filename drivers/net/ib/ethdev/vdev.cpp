@@ -1,4 +1,5 @@
 // Registers net_ib with the vdev bus, and makes and removes its ports.
+#include "compat/version_check.hpp"
 #include "ethdev/operations.hpp"
 #include "memory/memory_map.hpp"
 #include "tx/offloads.hpp"
@@ -119,7 +120,10 @@ constinit rte_vdev_driver vdev_driver = [] {
   return driver;
 }();
 
-RTE_PMD_REGISTER_VDEV(net_ib, vdev_driver);
+RTE_INIT(register_driver) {
+  vdev_driver.driver.name = "net_ib";
+  if (dpdk_matches()) rte_vdev_register(&vdev_driver);
+}
 
 }  // namespace
 }  // namespace ibpmd::driver
