@@ -1,64 +1,76 @@
 #!/bin/bash
-# install-packages.sh build|simulate|test|ci: installs the Debian packages that are missing for that
-# job, and prints their names. Each job needs what the one before it does.
+# install-packages.sh JOB: installs the Debian or Ubuntu packages that are missing for that job, and
+# prints their names. Of build, simulate, test and ci, each needs what the one before it does.
+# `roots` is what `./run on` needs of the host, and `arm64` what it needs in that root.
 set -euo pipefail
+shopt -s extglob
 cd "$(dirname "$0")/packages"
 
 names() { sed 's/#.*//' "$@" | tr -s '[:space:]' '\n' | sed '/^$/d'; }
+libraries() { names ./*.txt | grep '^lib.*-dev$'; }
 
 wanted() {
-  local list
-  for list in *.txt; do
-    case $1:$list in
-      ci:* | *:build.txt | simulate:simulate.txt) names "$list" ;;
-      *:ci.txt) ;;
-      test:*) names "$list" ;;
-      *) names "$list" | sed -n '/^lib.*-dev$/p' ;;
-    esac
-  done | sort -u
+  case $1 in
+    build) names build.txt && libraries ;;
+    simulate) wanted build && names simulate.txt ;;
+    test) names ./!(ci).txt ;;
+    ci) names ./*.txt on/host.txt ;;
+    roots) names on/host.txt ;;
+    arm64) names on/arm64.txt && libraries | sed 's/$/:arm64/' ;;
+  esac
+  if [[ ${CXX:-} =~ (^|\ )clang\+\+$ ]]; then echo clang; fi
+}
+
+# With what they provide, because a package that was renamed provides its old name.
+installed() {
+  # shellcheck disable=SC2016  # dpkg-query expands these.
+  dpkg-query -W -f '${db:Status-Status} ${Package}, ${Package}:${Architecture}, ${Provides}\n' |
+    sed -n 's/^installed //p' | tr , '\n' | awk '{ print $1 }'
+}
+
+# Debian's package starts a subnet manager on every InfiniBand port, at once and at each boot, and
+# that could take over a real fabric. The simulator needs only the program.
+disable_opensm_service() {
+  printf '%s\n' "# Set by ibpmd's ./run. ALL starts a subnet manager on this host's adapters." \
+    PORTS=NONE | "${as_root[@]}" tee -a /etc/default/opensm >/dev/null
+  echo "OpenSM's service is turned off in /etc/default/opensm." >&2
 }
 
 job=${1:-}
-if [[ ! $job =~ ^(build|simulate|test|ci)$ ]]; then
-  echo "usage: install-packages.sh build|simulate|test|ci" >&2
+if [[ ! $job =~ ^(build|simulate|test|ci|roots|arm64)$ ]]; then
+  echo "usage: install-packages.sh build|simulate|test|ci|roots|arm64" >&2
   exit 2
 fi
 if ! command -v apt-get >/dev/null; then
-  echo "This is not Debian, so nothing is installed. Its names for what is needed:" >&2
-  wanted "$job" | xargs >&2
+  echo "Without apt, nothing is installed for you. docs/install.md lists what ibpmd needs." >&2
+  echo "Debian's names for it are: $(wanted "$job" | sort -u | xargs)" >&2
   exit 0
 fi
 
-# shellcheck disable=SC2016  # dpkg-query expands these.
-installed=$(dpkg-query -W -f '${db:Status-Status} ${Package}\n' | sed -n 's/^installed //p' | sort -u)
-mapfile -t missing < <(comm -23 <(wanted "$job") <(echo "$installed"))
+mapfile -t missing < <(comm -23 <(wanted "$job" | sort -u) <(installed | sort -u))
 ((${#missing[@]})) || exit 0
+has_opensm=false
+[[ " ${missing[*]} " =~ \ opensm[\ :] ]] && has_opensm=true
 
 as_root=()
 if ((EUID != 0)); then
   as_root=(sudo)
   [[ -t 0 ]] || as_root+=(--non-interactive)
   if ! "${as_root[@]}" true 2>/dev/null; then
-    echo "Packages are missing, and sudo is not available. Run this as root, then try again:" >&2
-    echo "  apt-get install --no-install-recommends ${missing[*]}" >&2
+    echo "These packages are missing, and sudo is not available: ${missing[*]}" >&2
+    echo "Run this as root, then try again: ${PWD%/*}/install-packages.sh $job" >&2
     exit 1
   fi
 fi
 
 echo "Installing ${missing[*]}" >&2
-apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
-# Debian's opensm package starts its service, which would compete to manage a real fabric.
-if [[ " ${missing[*]} " == *" opensm "* && -d /sys/class/infiniband ]] &&
-  [[ -n $(ls /sys/class/infiniband) ]]; then
-  echo "This host has an RDMA adapter, and installing opensm would start a subnet manager on it." >&2
-  echo "Install it yourself with its service masked, then try again:" >&2
-  echo "  systemctl mask opensm && apt-get install --no-install-recommends opensm" >&2
-  exit 1
-fi
+apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300
+  -o DPkg::Options::=--force-confold)
 "${apt[@]}" update >&2 || true # One unreachable archive is harmless if another has the packages.
+if $has_opensm; then disable_opensm_service; fi
 if ! log=$("${apt[@]}" install -y --no-install-recommends "${missing[@]}" 2>&1 </dev/null); then
   echo "$log" >&2
-  echo "apt-get could not install them. The names are those of Debian 12." >&2
+  echo "apt-get could not install them. The lists are in $PWD." >&2
   exit 1
 fi
 echo "${missing[*]}"

@@ -5,6 +5,7 @@ in their reports.
 """
 
 import json
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -26,7 +27,8 @@ def report_path(build: Path, test: dict[str, Any]) -> Path:
     for word in test["command"]:
         if word.startswith("--junitxml="):
             return Path(word.removeprefix("--junitxml="))
-    return build / f"{test['name'].rpartition(' / ')[2]}.xml"
+    # "project:suite / name" in older versions of meson, and "suite - project:name" in newer ones.
+    return build / f"{re.split(' / |:', test['name'])[-1]}.xml"
 
 
 def reported_cases(build: Path, test: dict[str, Any]) -> list[ElementTree.Element]:

@@ -67,7 +67,8 @@ def test_the_driver_links_to_nothing_of_the_simulator():
     assert not re.search(rb"ibpmd[-_]sim|5ibpmd3sim", driver.read_bytes(), re.IGNORECASE)
 
 
-@pytest.mark.parametrize("arguments", [[], ["demos"], ["demo", "now"]])
+@pytest.mark.parametrize("arguments", [[], ["demos"], ["demo", "now"], ["on", "sid", "demo"],
+                                       ["on", "arm64"]])
 def test_run_explains_itself_when_misused(arguments):
     result = run(SOURCE / "run", *arguments, check=False)
     assert result.returncode == 2 and "usage: ./run" in result.stderr
