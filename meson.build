@@ -21,6 +21,7 @@ threads_dep = dependency('threads')
 
 subdir('lib/base')
 subdir('lib/ib')
+subdir('lib/cli')
 subdir('lib/mad')
 subdir('lib/ipoib')
 subdir('lib/sim')

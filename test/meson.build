@@ -24,6 +24,7 @@ test_needs = [sim_targets, net_ib_lib]
 subdir('support')
 subdir('base')
 subdir('ib')
+subdir('cli')
 subdir('mad')
 subdir('ipoib')
 subdir('sim')

@@ -73,7 +73,7 @@ std::vector<OptionGroup> option_groups(Settings& s) {
            s.device_port = app::to_number(text.substr(colon + 1), "the port of --dev", 1, 254);
          }},
         {"pkey", "KEY", "the partition (default: the one at index 0)",
-         [&s](Text text) { s.pkey = PKey(app::to_number(text, "--pkey", 1, 0xffff)); }},
+         [&s](Text text) { s.pkey = app::to_pkey(text, "--pkey"); }},
         {"await-reset", "SECONDS", "also wait for you to reset the adapter, and observe it",
          [&s](Text text) { s.reset_window = app::to_duration(text, "--await-reset"); }}}},
   };

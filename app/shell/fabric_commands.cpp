@@ -145,7 +145,7 @@ Attribute ask_node(Fabric& fabric, const std::string& target, std::uint32_t modi
   }
   mad::smp::Route route;
   for (const std::string& hop : app::split(target.substr(1), ",")) {
-    route.push_back(app::to_number(hop, "a port of a route", 1, 254));
+    route.push_back(app::to_count(hop, "a port of a route", 1, 254));
   }
   return fabric.ask(mad::smp::get<Attribute>(route, modifier));
 }

@@ -27,7 +27,7 @@ Words first_words(const Words& words, std::size_t count) {
 
 std::uint64_t Arguments::number(const std::string& name, std::uint64_t lowest,
                                 std::uint64_t highest, std::uint64_t otherwise) const {
-  return has(name) ? app::to_number((*this)[name], name, lowest, highest) : otherwise;
+  return has(name) ? app::to_count((*this)[name], name, lowest, highest) : otherwise;
 }
 
 Duration Arguments::duration(const std::string& name, Duration otherwise) const {

@@ -10,12 +10,11 @@ namespace {
 
 struct Script {
   std::string name;  // Empty for -c and the prompt, where line numbers mean little.
-  std::vector<Statement> statements;
+  Statements statements;
 };
 
-Script to_script(const std::optional<std::string>& text, const std::string& name) {
-  if (!text) app::fail("cannot read {}: {}", name, std::strerror(errno));
-  return {name, parse_script(*text)};
+Script to_script(std::string text, const std::string& name) {
+  return {name, {std::move(text), name}};
 }
 
 struct Settings {
@@ -33,9 +32,9 @@ struct Settings {
          [this](Text text) {
            scripts.push_back({"", parse_script(text)});
          },
-         'c'},
+         'c', true},
         {"cmdline-file", "FILE", "run the commands in FILE",
-         [this](Text path) { scripts.push_back(to_script(app::read_file(path), path)); }},
+         [this](Text path) { scripts.push_back(to_script(app::load_text(path), path)); }, 0, true},
         {"disable-link-check", "", "do not wait for the links at the start",
          [this](Text) { check_links = false; }}};
     for (app::Option& option : port_config.options()) all.push_back(std::move(option));
@@ -139,7 +138,8 @@ int run_shell(const app::CommandLine& line) {
   }
   if (settings.scripts.empty() && isatty(STDIN_FILENO) != 0) settings.interactive = true;
   if (settings.scripts.empty() && !settings.interactive) {
-    settings.scripts.push_back(to_script(app::read_all(STDIN_FILENO), "standard input"));
+    const std::string name = "standard input";
+    settings.scripts.push_back(to_script(app::load_text(STDIN_FILENO, name), name));
   }
   const app::Eal eal{line.eal};
   Shell shell{settings};

@@ -3,11 +3,14 @@
 #include <filesystem>
 #include <set>
 
+#include "ibpmd/cli/options.hpp"
 #include "ibpmd/sim/fabric/topology.hpp"
 
 namespace ibpmd::sim {
 
-const std::string_view kUsage = R"(usage: ibpmd-sim COMMAND
+namespace {
+
+constexpr std::string_view kCommands = R"(usage: ibpmd-sim COMMAND
 
 Simulates an InfiniBand subnet beneath libibverbs and libibumad, managed by OpenSM.
 Its state is in the folder $IBPMD_SIM_DIR, so several can run at once.
@@ -22,23 +25,9 @@ Its state is in the folder $IBPMD_SIM_DIR, so several can run at once.
   down                       stop the subnet
 
 Options of up:
-  --hosts N                  hosts on one switch (2)
-  --devices N, --ports N     devices on each host, and ports on each device (1, 1)
-  --topology FILE            the subnet, as ibnetdiscover prints it
-  --partitions FILE          OpenSM's partitions file
-  --hca mlx5|mlx4            the kind of adapter (mlx5)
-  --device-name NAME         each host's first device (mlx5_0)
-  --rate RATE                of each link, such as 4xEDR or NDR
-  --set TARGET:PROPERTY,...  devices=N, ports=N, ethernet, down, forbidden, no-umad,
-                             umad-forbidden, no-issm, no-qp0, grh-required, mtu=BYTES,
-                             max-groups=N
-  --enforce-memlock          hold registered memory to `ulimit -l`, even for root
-  --seed N                   for loss and mad-loss (1)
-  --no-sm                    start no subnet manager
-  --sm-host HOST             where OpenSM runs (the first switch, s1)
-  --standby-sm HOST          run a second OpenSM there
-  --sm-option KEY=VALUE      a line for OpenSM's configuration file
+)";
 
+constexpr std::string_view kFaults = R"(
 Kinds of fault:
   fatal [twice|silent] [keep-link] [MS]    reset the adapter, with no completions
   wedge, unwedge                           commands hang
@@ -51,40 +40,7 @@ Kinds of fault:
   clear                                    ends wedge, stall, fail-command, delay and loss
 )";
 
-namespace {
-
-// Takes "--name value" and "--name=value" alike.
-class OptionReader {
- public:
-  explicit OptionReader(const Words& words) : words_(words) {}
-
-  bool next() {
-    if (attached_) fail("{} takes no value", name);
-    if (at_ == words_.size()) return false;
-    name = words_[at_++];
-    if (const size_t equals = name.find('=');
-        name.starts_with("--") && equals != std::string::npos) {
-      attached_ = name.substr(equals + 1);
-      name.resize(equals);
-    }
-    return true;
-  }
-
-  std::string value() {
-    if (attached_) return *std::exchange(attached_, std::nullopt);
-    if (at_ == words_.size()) fail("{} needs a value", name);
-    return words_[at_++];
-  }
-
-  [[nodiscard]] Words rest() const { return {words_.begin() + at_, words_.end()}; }
-
-  std::string name;
-
- private:
-  const Words& words_;
-  size_t at_ = 0;
-  std::optional<std::string> attached_;
-};
+constexpr std::string_view kHint = "see ibpmd-sim --help";
 
 Hca parse_hca(const std::string& text) {
   if (text != "mlx5" && text != "mlx4") fail("--hca is mlx5 or mlx4, not '{}'", text);
@@ -106,82 +62,96 @@ std::string parse_sm_option(std::string text) {
   return text;
 }
 
-std::string parse_path(OptionReader& reader) {
-  const std::string path = reader.value();
-  if (path.empty()) fail("{} needs a file name", reader.name);
-  return std::filesystem::absolute(path);
+cli::Options up_options(UpCommand& command) {
+  using Text = const std::string&;
+  UpOptions& up = command.options;
+  return {
+      {"hosts", "N", "hosts on one switch (2)",
+       [&](Text text) { up.hosts = cli::to_number(text, "--hosts", 1, 16000); }},
+      {"devices", "N", "devices on each host (1)",
+       [&](Text text) { up.devices = cli::to_number(text, "--devices", 0, kMaxHostPorts); }},
+      {"ports", "N", "ports on each device (1)",
+       [&](Text text) { up.ports = cli::to_number(text, "--ports", 1, kMaxAdapterPorts); }},
+      {"topology", "FILE", "the subnet, as ibnetdiscover prints it",
+       [&](Text path) { up.topology = std::filesystem::absolute(path); }},
+      {"partitions", "FILE", "OpenSM's partitions file",
+       [&](Text path) { up.partitions = std::filesystem::absolute(path); }},
+      {"hca", "mlx5|mlx4", "the kind of adapter (mlx5)",
+       [&](Text text) { up.hca = parse_hca(text); }},
+      {"device-name", "NAME", "each host's first device (mlx5_0)",
+       [&](Text name) { check_device_name(up.device_name = name); }},
+      {"rate", "RATE", "of each link, such as 4xEDR or NDR",
+       [&](Text text) { up.rate = parse_rate(text); }},
+      {"set", "TARGET:PROPERTY",
+       "devices=N, ports=N, ethernet, down, forbidden, no-umad,\n"
+       "umad-forbidden, no-issm, no-qp0, grh-required, mtu=BYTES,\n"
+       "max-groups=N; commas join several",
+       [&](Text text) { up.settings.push_back(text); }, 0, true},
+      {"enforce-memlock", "", "hold registered memory to `ulimit -l`, even for root",
+       [&](Text) { up.enforce_memlock = true; }},
+      {"seed", "N", "for loss and mad-loss (1)",
+       [&](Text text) { up.seed = cli::to_number(text, "--seed", 0, UINT64_MAX); }},
+      {"no-sm", "", "start no subnet manager", [&](Text) { command.start_sm = false; }},
+      {"sm-host", "HOST", "where OpenSM runs (the first switch, s1)",
+       [&](Text host) { up.sm_host = host; }},
+      {"standby-sm", "HOST", "run a second OpenSM there",
+       [&](Text host) { command.standby_host = host; }},
+      {"sm-option", "KEY=VALUE", "a line for OpenSM's configuration file",
+       [&](Text text) { up.sm_options.push_back(parse_sm_option(text)); }, 0, true},
+  };
 }
 
 }  // namespace
 
+std::string usage() {
+  UpCommand unused;
+  return fmt::format("{}{}{}", kCommands, cli::describe_options(up_options(unused)), kFaults);
+}
+
 UpCommand parse_up(const Words& words) {
   UpCommand command;
-  UpOptions& options = command.options;
   std::set<std::string> given;
-  for (OptionReader reader(words); reader.next(); given.insert(reader.name)) {
-    const std::string& name = reader.name;
-    if (name == "--hosts")
-      options.hosts = parse_count(name, reader.value(), 1, 16000);
-    else if (name == "--devices")
-      options.devices = parse_count(name, reader.value(), 0, kMaxHostPorts);
-    else if (name == "--ports")
-      options.ports = parse_count(name, reader.value(), 1, kMaxAdapterPorts);
-    else if (name == "--topology")
-      options.topology = parse_path(reader);
-    else if (name == "--partitions")
-      options.partitions = parse_path(reader);
-    else if (name == "--hca")
-      options.hca = parse_hca(reader.value());
-    else if (name == "--device-name")
-      check_device_name(options.device_name = reader.value());
-    else if (name == "--rate")
-      options.rate = parse_rate(reader.value());
-    else if (name == "--set")
-      options.settings.push_back(reader.value());
-    else if (name == "--enforce-memlock")
-      options.enforce_memlock = true;
-    else if (name == "--seed")
-      options.seed = parse_count(name, reader.value(), 0, ~0ULL);
-    else if (name == "--no-sm")
-      command.start_sm = false;
-    else if (name == "--sm-host")
-      options.sm_host = reader.value();
-    else if (name == "--standby-sm")
-      command.standby_host = reader.value();
-    else if (name == "--sm-option")
-      options.sm_options.push_back(parse_sm_option(reader.value()));
-    else
-      fail("up has no option '{}'; see ibpmd-sim --help", name);
+  cli::Options options = up_options(command);
+  for (cli::Option& option : options) {
+    option.take = [&given, name = option.name, take = option.take](const std::string& text) {
+      given.insert(name);
+      take(text);
+    };
   }
-  for (const auto& [one, other] : {std::pair{"--topology", "--hosts"},
-                                   {"--topology", "--devices"},
-                                   {"--topology", "--ports"},
-                                   {"--no-sm", "--standby-sm"}})
-    if (given.contains(one) && given.contains(other)) fail("give {} or {}, not both", one, other);
+  if (const Words rest = cli::parse_options(words, options, kHint); !rest.empty())
+    cli::fail("up takes only options, not '{}'; {}", cli::excerpt(rest.front()), kHint);
+  for (const auto& [one, other] : {std::pair{"topology", "hosts"},
+                                   {"topology", "devices"},
+                                   {"topology", "ports"},
+                                   {"no-sm", "standby-sm"}})
+    if (given.contains(one) && given.contains(other))
+      fail("give --{} or --{}, not both", one, other);
   return command;
 }
 
 Words parse_sm(const Words& words) {
-  OptionReader reader(words);
-  if (!reader.next() ||
-      !std::set<std::string>{"start", "stop", "restart", "reload"}.contains(reader.name))
+  const auto divider = std::ranges::find(words, "--");
+  std::string priority;
+  const cli::Option priority_option{"priority", "N", "", [&](const std::string& text) {
+                                      priority =
+                                          std::to_string(cli::to_number(text, "--priority", 0, 15));
+                                    }};
+  const Words own = cli::parse_options({words.begin(), divider}, {priority_option}, kHint);
+  if (own.empty() || !std::set<std::string>{"start", "stop", "restart", "reload"}.contains(own[0]))
     fail("sm takes start, stop, restart or reload");
-  const std::string action = reader.name;
-  const bool starts = action.ends_with("start");
-  Words request{"sm", action, "", ""};
-  while (reader.next()) {
-    if (starts && reader.name == "--") {
-      for (const std::string& word : reader.rest()) request.push_back(word);
-      break;
-    }
-    if (starts && reader.name == "--priority")
-      request[3] = std::to_string(parse_count(reader.name, reader.value(), 0, 15));
-    else if (action != "reload" && request[2].empty() && !reader.name.starts_with('-'))
-      request[2] = reader.name;
-    else
-      fail("sm {} does not take '{}'; see ibpmd-sim --help", action, reader.name);
-  }
+  const std::string& action = own[0];
+  const auto refuse = [&](std::string_view word) {
+    cli::fail("sm {} does not take '{}'; {}", action, cli::excerpt(word), kHint);
+  };
+  if (const size_t most = action == "reload" ? 1 : 2; own.size() > most) refuse(own[most]);
+  if (!action.ends_with("start") && (!priority.empty() || divider != words.end()))
+    refuse(priority.empty() ? "--" : "--priority");
+
+  Words request{"sm", action, own.size() > 1 ? own[1] : "", priority};
+  if (divider != words.end()) request.insert(request.end(), divider + 1, words.end());
   return request;
 }
+
+Words parse_operands(const Words& words) { return cli::parse_options(words, {}, kHint); }
 
 }  // namespace ibpmd::sim

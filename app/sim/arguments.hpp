@@ -5,7 +5,7 @@
 
 namespace ibpmd::sim {
 
-extern const std::string_view kUsage;
+std::string usage();
 
 struct UpCommand {
   UpOptions options;
@@ -17,5 +17,7 @@ struct UpCommand {
 UpCommand parse_up(const Words& words);
 // Returns the words for the daemon.
 Words parse_sm(const Words& words);
+// For a command that has no options.
+Words parse_operands(const Words& words);
 
 }  // namespace ibpmd::sim

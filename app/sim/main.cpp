@@ -168,11 +168,11 @@ int run(const Words& all) {
       all.size() > 2 && all[0] == "exec" ? all.begin() + 2 : std::ranges::find(all, "--");
   if (std::any_of(all.begin(), own_end, [](const auto& w) { return w == "--help" || w == "-h"; }) ||
       all == Words{"help"}) {
-    fmt::print("{}", kUsage);
+    fmt::print("{}", usage());
     return 0;
   }
   if (all.empty()) {
-    fmt::print(stderr, "{}", kUsage);
+    fmt::print(stderr, "{}", usage());
     return 2;
   }
   settle_directory();
@@ -187,7 +187,7 @@ int run(const Words& all) {
     if (!words.empty() && words != Words{"--json"}) fail("usage: ibpmd-sim status [--json]");
     fmt::print("{}", ask_daemon(all));
   } else if (command == "capture") {
-    if (words.size() != 1) fail("usage: ibpmd-sim capture FILE");
+    if (parse_operands(words).size() != 1) fail("usage: ibpmd-sim capture FILE");
     capture(words[0]);
   } else if (command == "fault") {
     ask_daemon(all);

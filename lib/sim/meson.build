@@ -20,7 +20,7 @@ sim_preload = shared_library('ibpmd-sim-preload', sim_common_sources,
 sim_control_dep = declare_dependency(link_with: sim_preload, dependencies: base_dep)
 
 sim_daemon_options = ['optimization=1']
-sim_daemon_deps = [base_dep, fmt_dep, threads_dep, verbs_headers_dep, dependency('jansson')]
+sim_daemon_deps = [cli_dep, threads_dep, verbs_headers_dep, dependency('jansson')]
 sim_daemon_dep = declare_dependency(
   link_with: static_library('ibpmd-sim-daemon', sim_common_sources,
     'fabric/fabric.cpp', 'fabric/model.cpp', 'fabric/pma.cpp', 'fabric/sma.cpp', 'fabric/text.cpp',

@@ -35,6 +35,7 @@ TEST_F(GrammarTest, WordsReachTheCommandByName) {
   const Arguments ping = parse("ping ::1 port 0 count 5");
   EXPECT_EQ(ping["ADDRESS"], "::1");
   EXPECT_EQ(ping.number("count", 1, 9), 5U);
+  EXPECT_EQ(parse("ping ::1 count 010").number("count", 1, 99), 10U);
   const Arguments show = parse("show port stats json");
   EXPECT_EQ(show["choice"], "stats");
   EXPECT_TRUE(show.has("json"));
@@ -93,15 +94,24 @@ TEST(Script, ReadsTheSameHoweverItWasSaved) {
   for (const std::string& text :
        {"# note\n\nshow ib; start\nstop"s, windows, "\xef\xbb\xbf" + windows, windows + "\x1a",
         "# note\r\rshow ib; start\rstop\r"s, "\xff\xfe" + as_utf16(windows, false),
-        "\xfe\xff" + as_utf16(windows, true), as_utf16(windows, false),
+        "\xfe\xff" + as_utf16(windows, true), as_utf16(windows, false), as_utf16(windows, true),
+        "# note\r\r\n\r\r\nshow\fib; st\xe2\x80\x8b"
+        "art\r\r\nstop"s,
         "# caf\xe9; quit\n \t\n\tshow\xc2\xa0ib ;;start; # why\nstop  \n\n"s}) {
     EXPECT_EQ(statements_in(text), "3:show_ib 3:start 4:stop ") << app::printable(text);
   }
 }
 
-TEST(Script, HalfACharacterIsAnErrorAndNotAShorterScript) {
-  EXPECT_NE(failure_of([] { return parse_script("\xff\xfes\0t"s); }).find("save it as UTF-8"),
-            std::string::npos);
+TEST(Script, HalfACharacterSpoilsItsWordAndDoesNotShortenIt) {
+  EXPECT_EQ(statements_in("\xff\xfes\0t"s), "1:s\xef\xbf\xbd ");
+}
+
+TEST(Script, OnlyTheWordsOfACommandCountTowardsItsLimit) {
+  const std::string filler(100'000, ' '), word(kLongestCommand, 'x');
+  EXPECT_EQ(statements_in(filler + word + "#" + std::string(100'000, 'y')), "1:" + word + " ");
+  EXPECT_EQ(
+      failure_of([&] { return Statements("start\n\n stop; " + word + " z", "a.cmd"); }),
+      "a.cmd:3: the command '" + word.substr(0, 60) + "...' has 1025 bytes, and the limit is 1024");
 }
 
 TEST(Output, NoNameCanSteerATerminal) {

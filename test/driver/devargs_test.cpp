@@ -67,6 +67,16 @@ TEST(Devargs, ABadValueIsQuotedWithWhatIsExpected) {
   }
 }
 
+TEST(Devargs, ANumberInAnUnclearBaseIsRefusedWithBothSpellings) {
+  EXPECT_EQ(complaint_about("pkey=0010"),
+            "bad device argument pkey=0010: 0010 could be hexadecimal or decimal: write 0x0010 if "
+            "it is hexadecimal, or 0xa if it is decimal");
+  EXPECT_TRUE(complaint_about("pkey=8002").ends_with("or 0x1f42 if it is decimal"));
+  EXPECT_TRUE(complaint_about("pkey=800a").ends_with("write 0x800a"));
+  EXPECT_TRUE(complaint_about("id=010").ends_with("or 10 if it is decimal"));
+  EXPECT_EQ(parse_devargs("pkey=32769").pkey, PKey{0x8001});
+}
+
 TEST(Devargs, AnUnknownOrRepeatedKeyIsNamed) {
   EXPECT_TRUE(complaint_about("pky=1").starts_with("unknown device argument 'pky'; the known"));
   EXPECT_TRUE(complaint_about("id=1,id=2").starts_with("device argument id= is given twice"));

@@ -33,7 +33,7 @@ TEST(Topology, ReadsTheSameHoweverItWasSaved) {
         "\xef\xbb\xbf" + std::string(kDiscovered), utf16, with_each('\n', " \n\n  # note\n  "),
         with_each('\t', "\xc2\xa0"), std::string(kDiscovered.substr(0, kDiscovered.size() - 1))}) {
     write_text(path, saved);
-    Topology nodes = parse_topology(read_text(path), path);
+    Topology nodes = parse_topology(cli::load_text(path), path);
     ASSERT_EQ(nodes.size(), 2);
     const Port& port = *nodes[1].port(2);
     EXPECT_EQ(nodes[1].name, "node 7");

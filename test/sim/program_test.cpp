@@ -145,7 +145,10 @@ TEST(Program, BadOptionsAreNamedAndLeaveNothing) {
   for (const auto& [options, message] : {
            std::pair{"--hosts 0", "from 1 to"},
            {"--hosts", "needs a value"},
-           {"--host 2", "no option '--host'"},
+           {"--host 2", "did you mean '--hosts'?"},
+           {"--hosts 2 --hosts 3", "given twice"},
+           {"--hosts 010", "write 0x010 if it is hexadecimal, or 10 if"},
+           {"3", "only options"},
            {"--hca mlx6", "mlx5 or mlx4"},
            {"--topology missing", "No such file"},
            {"--hosts 2 --topology x", "not both"},

@@ -2,7 +2,7 @@
 
 #include <set>
 
-#include "ibpmd/ib/text.hpp"
+#include "ibpmd/ib/number_base.hpp"
 
 namespace ibpmd::driver {
 namespace {
@@ -15,7 +15,14 @@ struct Argument {
     fail(EINVAL, "bad device argument {}={}: expected {}", key, value, expected);
   }
 
+  void require_clear_base(unsigned most, UsualBase usual) const {
+    if (const auto advice = unclear_base(value, most, usual)) {
+      fail(EINVAL, "bad device argument {}={}: {}", key, value, *advice);
+    }
+  }
+
   [[nodiscard]] unsigned number(unsigned least, unsigned most) const {
+    require_clear_base(most, UsualBase::kDecimal);
     const auto parsed = parse_number(value, most);
     if (!parsed || *parsed < least) reject(fmt::format("a number from {} to {}", least, most));
     return static_cast<unsigned>(*parsed);
@@ -42,6 +49,7 @@ void read_device(const Argument& argument, hca::PortChoice& choice) {
 }
 
 PKey read_pkey(const Argument& argument) {
+  argument.require_clear_base(0xffff, UsualBase::kHexadecimal);
   const auto number = parse_number(argument.value, 0xffff);
   const PKey key{static_cast<std::uint16_t>(number.value_or(0))};
   if (partition_of(key) == 0) argument.reject("a P_Key from 0x0001 to 0xffff, other than 0x8000");

@@ -117,7 +117,7 @@ void Managers::start(Host& host, const Launch& launch, Done done) {
 void Managers::write_partitions() {
   const std::string& source = subnet_.options().partitions;
   write_text(subnet_.folder() + "/partitions.new",
-             source.empty() ? "Default=0x7fff,ipoib:ALL=full;\n" : read_text(source) + "\n");
+             source.empty() ? "Default=0x7fff,ipoib:ALL=full;\n" : cli::load_text(source) + "\n");
   std::filesystem::rename(subnet_.folder() + "/partitions.new",
                           subnet_.folder() + "/partitions.conf");
 }

@@ -174,13 +174,13 @@ Plan::Plan(UpOptions up_options) : options(std::move(up_options)) {
   const bool is_mlx5 = options.hca == Hca::kMlx5;
   if (options.device_name.empty()) options.device_name = is_mlx5 ? "mlx5_0" : "mlx4_0";
   check_device_name(options.device_name);
-  if (!options.partitions.empty()) read_text(options.partitions);
+  if (!options.partitions.empty()) std::ignore = cli::load_text(options.partitions);
 
   const std::vector<Setting> settings = parse_settings(options.settings);
   if (options.topology.empty()) {
     add_generated_hosts(*this, settings);
   } else {
-    nodes = parse_topology(read_text(options.topology), options.topology);
+    nodes = parse_topology(cli::load_text(options.topology), options.topology);
     add_hosts_of_type(*this, NodeType::kAdapter);
   }
   add_hosts_of_type(*this, NodeType::kSwitch);

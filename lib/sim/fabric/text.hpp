@@ -1,34 +1,34 @@
 // Reading what people type and edit.
 #pragma once
 
-#include <fmt/core.h>
-
-#include <cstdint>
-#include <stdexcept>
-#include <string>
-#include <vector>
+#include "ibpmd/cli/files.hpp"
+#include "ibpmd/cli/numbers.hpp"
+#include "ibpmd/cli/words.hpp"
 
 namespace ibpmd::sim {
 
-using Words = std::vector<std::string>;
+using cli::Words;
 
-// Ends the command with a message for the user.
+// Ends the command with a message for the user, which may have several lines.
 template <class... Arguments>
 [[noreturn]] void fail(fmt::format_string<Arguments...> format, Arguments&&... arguments) {
   throw std::runtime_error(fmt::format(format, std::forward<Arguments>(arguments)...));
 }
 
+// Keeps empty pieces, except the last.
 Words split(std::string_view text, char separator);
 
 // These fail with a message that names `what`.
-uint64_t parse_count(std::string_view what, std::string_view text, uint64_t low, uint64_t high);
-double parse_decimal(std::string_view what, std::string_view text, double high);
+inline uint64_t parse_count(std::string_view what, std::string_view text, uint64_t low,
+                            uint64_t high) {
+  return cli::to_number(text, what, low, high);
+}
+inline double parse_decimal(std::string_view what, std::string_view text, double high) {
+  return cli::to_real(text, what, 0, high);
+}
 
-// A file's text with plain line ends and no byte-order mark, even if it was saved as UTF-16.
+// For the files that we and OpenSM write. Those of users go through cli::load_text().
 std::string read_text(const std::string& path);
 void write_text(const std::string& path, std::string_view text);
-
-// With a '?' for each byte that is not printable ASCII.
-std::string printable(std::string_view text);
 
 }  // namespace ibpmd::sim

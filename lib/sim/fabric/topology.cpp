@@ -66,7 +66,7 @@ class LineScanner {
     if (end == std::string_view::npos) fail("a closing quote is missing");
     const std::string_view text = rest_.substr(0, end);
     rest_.remove_prefix(end + 1);
-    return printable(text);
+    return cli::printable(text);
   }
 
   bool at(char c) {
@@ -90,7 +90,7 @@ class LineScanner {
 
   [[noreturn]] void unexpected(std::string_view what) const {
     if (rest_.empty()) fail("expected {} at the end of the line", what);
-    fail("expected {} at '{}'", what, printable(rest_.substr(0, 30)));
+    fail("expected {} at '{}'", what, cli::printable(rest_.substr(0, 30)));
   }
 
  private:

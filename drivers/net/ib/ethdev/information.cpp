@@ -23,7 +23,8 @@ int get_info(rte_eth_dev* dev, rte_eth_dev_info* info) noexcept {
   info->hash_key_size = Rss::kKeySize;
   info->reta_size = Rss::kRetaSize;
   for (rte_eth_desc_lim* limits : {&info->rx_desc_lim, &info->tx_desc_lim}) {
-    limits->nb_min = limits->nb_align = kFewestDescriptors;
+    limits->nb_min = kFewestDescriptors;
+    limits->nb_align = 1;  // Queue setup rounds any number up.
     limits->nb_max = kMostDescriptors;
   }
   info->default_rxportconf = info->default_txportconf = {32, kDefaultDescriptors, 1};

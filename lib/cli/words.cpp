@@ -1,17 +1,8 @@
-#include "common/text.hpp"
-
-#include <fcntl.h>
+#include "ibpmd/cli/words.hpp"
 
 #include <algorithm>
-#include <array>
-#include <cerrno>
-#include <charconv>
 
-#include "common/failure.hpp"
-#include "ibpmd/base/fd.hpp"
-#include "ibpmd/ib/text.hpp"
-
-namespace ibpmd::app {
+namespace ibpmd::cli {
 namespace {
 
 // Insertions, deletions, replacements and swaps of neighbours.
@@ -74,6 +65,11 @@ std::string printable(std::string_view text) {
   return safe;
 }
 
+std::string excerpt(std::string_view text) {
+  constexpr std::size_t kShown = 60;
+  return std::string{text.substr(0, kShown)} + (text.size() > kShown ? "..." : "");
+}
+
 std::optional<std::string> nearest(std::string_view word, const Words& candidates) {
   constexpr std::size_t kLongestSlip = 64;
   const std::string typed = lower_case(word.substr(0, kLongestSlip));
@@ -90,54 +86,4 @@ std::optional<std::string> nearest(std::string_view word, const Words& candidate
   return best;
 }
 
-std::uint64_t to_number(std::string_view text, std::string_view what, std::uint64_t lowest,
-                        std::uint64_t highest) {
-  const auto number = parse_number(text, highest);
-  if (!number || *number < lowest) {
-    fail("{} must be a whole number from {} to {}, not '{}'", what, lowest, highest, text);
-  }
-  return *number;
-}
-
-double to_real(std::string_view text, std::string_view what, double lowest, double highest) {
-  double value = 0;
-  const char* const end = text.data() + text.size();
-  const auto parsed = std::from_chars(text.data(), end, value);
-  if (parsed.ec != std::errc{} || parsed.ptr != end || !(value >= lowest && value <= highest)) {
-    fail("{} must be a number from {} to {}, not '{}'", what, lowest, highest, text);
-  }
-  return value;
-}
-
-Duration to_duration(std::string_view seconds, std::string_view what) {
-  const double value = to_real(seconds, fmt::format("{}, in seconds,", what), 0.001, 1e7);
-  return std::chrono::round<Duration>(std::chrono::duration<double>{value});
-}
-
-std::string with_prefix(double value, std::string_view unit) {
-  if (value >= 1e9) return fmt::format("{:.2f} G{}", value / 1e9, unit);
-  if (value >= 1e6) return fmt::format("{:.2f} M{}", value / 1e6, unit);
-  if (value >= 1e3) return fmt::format("{:.2f} k{}", value / 1e3, unit);
-  return fmt::format("{:.0f} {}", value, unit);
-}
-
-std::optional<std::string> read_file(const std::string& path) {
-  const Fd file{::open(path.c_str(), O_RDONLY | O_CLOEXEC)};
-  return file ? read_all(file.get()) : std::nullopt;
-}
-
-std::optional<std::string> read_all(int fd) {
-  constexpr std::size_t kLargestFile = std::size_t{64} << 20;
-  std::string text;
-  std::array<char, 4096> block{};
-  while (text.size() < kLargestFile) {
-    const ssize_t length = ::read(fd, block.data(), block.size());
-    if (length < 0) return std::nullopt;
-    if (length == 0) return text;
-    text.append(block.data(), length);
-  }
-  errno = EFBIG;
-  return std::nullopt;
-}
-
-}  // namespace ibpmd::app
+}  // namespace ibpmd::cli
