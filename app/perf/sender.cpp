@@ -50,7 +50,6 @@ class Trial {
   enum class Peer { kNone, kRecv, kReflect, kEcho };
 
   void greet();
-  void await_route();
   void say_goodbye();
   Json send_traffic();
   bool settle();
@@ -117,11 +116,7 @@ Json Trial::run() {
 }
 
 void Trial::greet() {
-  if (!config_.has_peer) {
-    send_control(Probe::Kind::kHello);
-    if (line_.infiniband) app::sleep_until(Clock::now() + 500ms);  // To resolve the neighbour.
-    return;
-  }
+  if (!config_.has_peer) return send_control(Probe::Kind::kHello);
   const std::string peer = to_string(config_.ends.destination);
   for (const Instant deadline = Clock::now() + config_.patience;
        !ask(Probe::Kind::kHello, 100ms);) {
@@ -139,31 +134,10 @@ void Trial::greet() {
     app::fail("{} takes frames of up to {} bytes, not {}; raise its --mtu", peer,
               report_.largest_frame, largest);
   }
-  if (line_.infiniband) await_route();
-}
-
-// Until net_ib's queues have the route, packets go by its service, and that is not to be measured.
-void Trial::await_route() {
-  const auto handed_over = [this] { return port_.xstats().at("tx_handed_over"); };
-  const auto goes_directly = [&] {
-    std::this_thread::sleep_for(2ms);  // The route comes when the service has a quiet moment.
-    const std::uint64_t before = handed_over();
-    return ask(Probe::Kind::kHello, 100ms) && handed_over() == before;
-  };
-  app::wait_until(goes_directly, Clock::now() + 1s);
 }
 
 void Trial::say_goodbye() {
   for (int copy = 0; copy < 3; ++copy) send_control(Probe::Kind::kGoodbye);
-  if (!line_.infiniband) return;
-  // Stopping would drop what is still with the service, or posted.
-  std::this_thread::sleep_for(50ms);
-  const auto all_have_left = [this] {
-    rte_eth_tx_done_cleanup(port_.id(), 0, 0);
-    return rte_eth_tx_descriptor_status(port_.id(), 0, app::Port::kDescriptors - 1) !=
-           RTE_ETH_TX_DESC_FULL;
-  };
-  app::wait_until(all_have_left, Clock::now() + 1s);
 }
 
 Json Trial::send_traffic() {

@@ -42,16 +42,6 @@ rte_mbuf* chain_of(const Pool& pool, const Frame& frame, std::mt19937& random) {
   return head;
 }
 
-void send_until_on_fast_path(Port& from, Port& to, const Flow& flow) {
-  establish(from, to, flow);
-  EXPECT_TRUE(eventually([&] {
-    const std::uint64_t before = from.xstat("tx_handed_over");
-    from.send(udp_frame(flow, 0));
-    to.receive_udp(1);
-    return from.xstat("tx_handed_over") == before;
-  }));
-}
-
 struct Outcome {
   std::vector<Frame> sent;
   std::vector<Frame> received;
@@ -70,7 +60,7 @@ Outcome run_seeded_traffic(const std::string& path, unsigned seed) {
       Flow{.from = "10.0.0.1", .to = "10.0.0.2"}, Flow{.from = "fd00::1", .to = "fd00::2"},
       Flow{.from = "10.0.0.1", .to = "239.1.2.3", .to_mac = {1, 0, 0x5e, 1, 2, 3}}};
   // Packets that go by the service's QP could be overtaken by those of other flows.
-  for (const Flow& flow : flows) send_until_on_fast_path(from, to, flow);
+  for (const Flow& flow : flows) establish(from, to, flow);
   rte_eth_xstats_reset(from.id());
 
   Outcome outcome;
@@ -173,7 +163,7 @@ TEST(HcaPaths, AnUnsignalledTailOnTheSingleQpIsNoStall) {
   const Flow out{.from = "10.0.0.1", .to = "10.0.0.2"};
   const Flow in{.from = "10.0.0.2", .to = "10.0.0.1"};
   establish(other, single, in);
-  send_until_on_fast_path(single, other, out);
+  establish(single, other, out);
   EXPECT_TRUE(throughout(std::chrono::milliseconds{2500}, [&] {
     other.send(udp_frame(in, 0));
     single.poll();

@@ -3,6 +3,11 @@ test('devargs', executable('devargs_test', 'devargs_test.cpp',
     dependencies: [driver_internal_dep, gtest_main_dep], override_options: test_options),
   protocol: 'gtest', suite: 'unit')
 
+test('waiting_room', executable('waiting_room_test', 'waiting_room_test.cpp',
+    meson.project_source_root() / 'drivers/net/ib/tx/waiting_room.cpp',
+    dependencies: [driver_internal_dep, gtest_main_dep], override_options: test_options),
+  protocol: 'gtest', suite: 'unit')
+
 hca_paths_test = executable('hca_paths_test', 'hca_paths_test.cpp', 'simd_levels_test.cpp',
   dependencies: [driver_test_support_dep, net_ib_dep, sim_control_dep],
   override_options: test_options)

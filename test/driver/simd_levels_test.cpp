@@ -87,14 +87,9 @@ class SeededBursts {
     return options;
   }
 
-  // Packets that go by the service's QP could be overtaken.
   void resolve(const Flow& flow) {
-    ASSERT_TRUE(eventually([&] {
-      const std::uint64_t before = from_.xstat("tx_handed_over");
-      const std::size_t elsewhere = flow.to == elsewhere_.to ? 1 : 0;
-      send_and_receive({pool_.mbuf(udp_frame(flow, 0))}, 1 - elsewhere, elsewhere);
-      return from_.xstat("tx_handed_over") == before;
-    }));
+    const std::size_t elsewhere = flow.to == elsewhere_.to ? 1 : 0;
+    send_and_receive({pool_.mbuf(udp_frame(flow, 0))}, 1 - elsewhere, elsewhere);
   }
 
   void send_burst() {

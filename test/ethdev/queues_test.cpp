@@ -64,6 +64,7 @@ TEST_P(Queues, EachReasonToDropHasItsOwnCounter) {
     rte_mbuf* again = kept.get();
     rte_mbuf_refcnt_update(again, 1);
     sender->send({&again, 1});
+    receiver->poll();
     return receiver->xstat("rx_no_mbuf") > 0;
   }));
   EXPECT_TRUE(

@@ -91,21 +91,6 @@ TEST_F(Surface, RefusesWhatInfiniBandLacks) {
   expect_traffic();
 }
 
-TEST_F(Surface, ReceiveQueuesShareOnePoolThatManyThreadsMayUse) {
-  const Pool other;
-  Port port{""};
-  port.configure(pool, with_rss(2));
-  EXPECT_EQ(rte_eth_rx_queue_setup(port.id(), 1, 512, 0, nullptr, other.get()), -EINVAL);
-
-  const std::unique_ptr<rte_mempool, void (*)(rte_mempool*)> single{
-      rte_pktmbuf_pool_create_by_ops("single", 1023, 0, 0, RTE_MBUF_DEFAULT_BUF_SIZE, 0,
-                                     "ring_sp_sc"),
-      rte_mempool_free};
-  port.configure(pool);
-  EXPECT_EQ(rte_eth_rx_queue_setup(port.id(), 0, 512, 0, nullptr, single.get()), -EINVAL);
-  EXPECT_EQ(rte_eth_rx_queue_setup(port.id(), 0, 512, 0, nullptr, other.get()), 0);
-}
-
 TEST_F(Surface, ReportsLinkChangesToCallbacks) {
   PortOptions options;
   options.conf.intr_conf.lsc = 1;

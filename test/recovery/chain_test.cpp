@@ -177,8 +177,8 @@ TEST_P(Chains, EveryShapeComesHomeFromADeadAdapter) {
     inject("fatal keep-link 0");
     ibpmd_sim_resume();
     ASSERT_TRUE(events->await("recovered", seed));
+    expect_traffic_both_ways();  // The queue's next call frees them.
     EXPECT_TRUE(other_pool->all_home()) << "seed " << seed;
-    expect_traffic_both_ways();
   }
 }
 

@@ -63,30 +63,30 @@ TEST_P(Fault, AFatalErrorDuringRecoveryHasStillOneOutcome) {
 }
 
 TEST_P(Fault, AfterACqOverrunEveryPostedQueuedAndWaitingMbufComesHome) {
-  constexpr unsigned kPosted = 1024, kUnread = 100, kUnsent = 200, kUnresolved = 3;
+  constexpr unsigned kDescriptors = 1024, kHeld = kDescriptors + kDescriptors / 4;
+  constexpr unsigned kUnread = 100, kUnsent = 200, kUnresolved = 3;
   PortOptions deep = options();
-  deep.rx_descriptors = kPosted;
+  deep.rx_descriptors = kDescriptors;
   bring_up("", deep);
   for (const char* fault : {"cq-overrun", "fatal"}) {
     SCOPED_TRACE(fault);
     events->clear();
     rte_eth_xstats_reset(port->id());
     peer->send(udp_frames(kInward, kUnread));
-    ASSERT_TRUE(eventually([&] { return pool->in_use() >= kPosted + kUnread; }));
+    ASSERT_TRUE(eventually([&] { return rte_eth_rx_queue_count(port->id(), 0) >= kUnread; }));
     port->send(udp_frames({.from = "10.0.0.1", .to = "10.0.0.99"}, kUnresolved));
     ibpmd_sim_pause();
     port->send(udp_frames(kOutward, kUnsent, kLongFrame));
-    ASSERT_TRUE(
-        eventually([&] { return port->xstat("ib_mbufs_held") >= kPosted + kUnread + kUnsent; }));
+    ASSERT_TRUE(eventually([&] { return port->xstat("ib_mbufs_held") >= kHeld + kUnsent; }));
 
     inject(fault);
     ibpmd_sim_resume();
     ASSERT_TRUE(events->await("recovered"));
-    EXPECT_GE(port->xstat("rx_flushed"), kUnread);
+    EXPECT_EQ(port->receive_udp(kUnread).size(), kUnread);
     EXPECT_EQ(port->xstat("ib_mbufs_quarantined"), 0);
-    // Only the new receive ring has any, once the echoes of our announcements are read.
-    EXPECT_TRUE(eventually([&] { return port->poll().empty() && pool->in_use() == kPosted; }, 5s))
-        << pool->in_use() << " are in use";
+    EXPECT_GE(pool->in_use(), kHeld + kUnsent);
+    rte_eth_tx_burst(port->id(), 0, nullptr, 0);
+    EXPECT_EQ(pool->in_use(), kHeld);
     expect_traffic_both_ways();
     EXPECT_EQ(events->story(), kOneRecovery);
   }
@@ -264,7 +264,7 @@ TEST_P(Recovering, ADeviceThatStaysAwayIsReportedAndTakenUpUnderAnotherName) {
   EXPECT_EQ(events->story(), (Words{"recovering", "failed", "removed"}));
   EXPECT_EQ(info_of(*port).state, RTE_PMD_IB_STATE_FAILED);
   EXPECT_EQ(rte_eth_dev_is_removed(port->id()), 1);
-  EXPECT_EQ(port->xstat("ib_mbufs_held"), 0);
+  EXPECT_EQ(port->xstat("ib_mbufs_quarantined"), 0);
 
   inject("add ibp9s0");
   EXPECT_TRUE(events->await("recovered"));
@@ -290,10 +290,10 @@ TEST_P(Recovering, EndlessFaultsBackOffAndEndInFailure) {
   }
   fault_and_wait_for("failed");
   EXPECT_TRUE(Log::has("6 faults came in quick succession"));
-  EXPECT_TRUE(eventually([&] { return pool->in_use() == 0; }));
   EXPECT_TRUE(throughout(100ms, [&] { return info_of(*port).state == RTE_PMD_IB_STATE_FAILED; }));
 
   port->stop();
+  EXPECT_TRUE(pool->all_home());
   port->start();
   expect_traffic_both_ways();
 }

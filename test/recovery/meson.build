@@ -10,17 +10,25 @@ rig_dep = declare_dependency(dependencies: rig_deps,
     dependencies: rig_deps, override_options: test_options))
 
 recovery_test = executable('recovery_test',
-  'allocation_faults.cpp', 'chain_test.cpp', 'fault_test.cpp', 'main.cpp', 'soak_test.cpp',
+  'allocation_faults.cpp', 'chain_test.cpp', 'fault_test.cpp', 'main.cpp',
   'unwind_test.cpp', 'wedge_test.cpp',
   dependencies: [rig_dep, cxx.find_library('dl', required: false)],
   override_options: test_options + ['unity=on', 'unity_size=9'])
 # In parts, since these mostly wait, and so can run side by side.
 foreach name, args : {
-  'recovery': ['--gtest_filter=-*Unwinding*:*OutOfMemory*:*Soak*'],
-  'recovery_unwinding': ['--gtest_filter=*Unwinding*:*OutOfMemory*:*Soak*'],
+  'recovery': ['--gtest_filter=-*Unwinding*:*OutOfMemory*'],
+  'recovery_unwinding': ['--gtest_filter=*Unwinding*:*OutOfMemory*'],
   'recovery_mlx4': ['--hca=mlx4', '--gtest_filter=Either/*verbs_service*'],
 }
   test(name, recovery_test, args: args,
+    protocol: 'gtest', env: test_env, depends: test_needs, timeout: 900)
+endforeach
+
+queue_rules_test = executable('queue_rules_test', 'delivery_test.cpp', 'main.cpp', 'pool_test.cpp',
+  'soak_test.cpp', '../ethdev/thread_sanitizer.cpp',
+  dependencies: rig_dep, override_options: test_options + ['unity=on', 'unity_size=9'])
+foreach name, filter : {'queue_rules': '-*Soak*', 'soak': '*Soak*'}
+  test(name, queue_rules_test, args: '--gtest_filter=' + filter, suite: 'threaded',
     protocol: 'gtest', env: test_env, depends: test_needs, timeout: 900)
 endforeach
 

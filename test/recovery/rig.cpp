@@ -231,10 +231,15 @@ PortOptions Rig::options() {
 
 void Rig::bring_up(const std::string& more_devargs, const PortOptions& port_options) {
   port = std::make_unique<Port>(devargs(more_devargs), *pool, port_options);
-  if (GetParam().poller == "service") services_ = std::make_unique<ServiceRunner>(port->name());
-  peer = std::make_unique<Port>(peer_devargs(), *peer_pool);
+  start_peer();
   expect_traffic_both_ways();
   events = std::make_unique<Events>(port->id());
+}
+
+void Rig::start_peer() {
+  services_.reset();
+  if (GetParam().poller == "service") services_ = std::make_unique<ServiceRunner>(port->name());
+  peer = std::make_unique<Port>(peer_devargs(), *peer_pool);
 }
 
 bool Rig::reaches(rte_pmd_ib_state state) const {
@@ -249,12 +254,7 @@ void Rig::expect_traffic_both_ways() {
   port->wait_link();
   // First, so that the peer has nothing but our announcement to go by.
   establish(*peer, *port, kInward);
-  // Until the route is published, the service sends copies.
-  EXPECT_TRUE(eventually([&] {
-    const std::uint64_t before = port->xstat("tx_handed_over");
-    establish(*port, *peer, kOutward);
-    return port->xstat("tx_handed_over") == before;
-  }));
+  establish(*port, *peer, kOutward);
 }
 
 }  // namespace ibpmd::test

@@ -110,6 +110,9 @@ class Rig : public testing::TestWithParam<Mode> {
   // Starts both ports, which have then resolved each other.
   void bring_up(const std::string& more_devargs = "", const PortOptions& port_options = options());
 
+  // For a test that has started `port` itself.
+  void start_peer();
+
   [[nodiscard]] bool reaches(rte_pmd_ib_state state) const;
   // Running, with the link up.
   [[nodiscard]] bool is_well() const;

@@ -1,7 +1,8 @@
-// Every fault, SM restarts and control calls, in a seeded order, under traffic.
+// Every fault, SM restarts, control calls and pauses, in a seeded order, under traffic.
 // IBPMD_SOAK_SEED replays an order, and IBPMD_SOAK_RESETS asks for a longer run.
 #include <fmt/core.h>
 #include <malloc.h>
+#include <unistd.h>
 
 #include <random>
 
@@ -22,6 +23,12 @@ std::size_t heap_in_use() {
     return __sanitizer_get_current_allocated_bytes();
   }
   return mallinfo2().uordblks + mallinfo2().hblkhd;
+}
+
+// For longer than any deadline of the port's.
+void pause_process() {
+  const std::string script = fmt::format("kill -STOP {0}; sleep 0.7; kill -CONT {0}", getpid());
+  EXPECT_EQ(std::system(script.c_str()), 0);
 }
 
 class Soak : public Rig {
@@ -61,6 +68,12 @@ class Soak : public Rig {
          [] {
            sim({"sm", "restart"});
          }},
+        {"a pause of the application", 3,
+         [this] {
+           const auto no_bursts = traffic->hold();
+           std::this_thread::sleep_for(30ms);
+         }},
+        {"a pause of the process", 1, pause_process},
         {"stop and start", 3, [=, this] { restart_after([=] { return rte_eth_dev_stop(id); }); }},
         {"reset and start", 2, [=, this] { restart_after([=] { return rte_eth_dev_reset(id); }); }},
         {"link down and up", 2,
@@ -97,6 +110,7 @@ class Soak : public Rig {
     }
     inject("clear");
     ASSERT_TRUE(traffic->flows()) << port->describe() << '\n' << peer->describe();
+    traffic->expect_all_accounted_for();
   }
 
   void linger() { std::this_thread::sleep_for(random() % 5000 * 1us); }
@@ -128,12 +142,14 @@ class Soak : public Rig {
   std::unique_ptr<Traffic> traffic;
 };
 
-TEST_P(Soak, NothingHangsLeaksOrCorruptsAndTrafficResumes) {
+TEST_P(Soak, NothingHangsLeaksOrGoesUncountedAndTrafficResumes) {
   const std::uint64_t seed = from_environment("IBPMD_SOAK_SEED", 1);
   const std::uint64_t wanted = from_environment("IBPMD_SOAK_RESETS", 20);
   SCOPED_TRACE(fmt::format("replay with IBPMD_SOAK_SEED={} IBPMD_SOAK_RESETS={}", seed, wanted));
   fmt::print("IBPMD_SOAK_SEED={}\n", seed);  // A crash prints no trace.
   random.seed(seed);
+  // So small that what tx_burst refuses during a long recovery empties it.
+  pool = std::make_unique<Pool>(PoolOptions{.mbufs = 1535, .guarded = true});
   bring_up("reset_limit=0,command_ms=500,watchdog_ms=500");
   traffic = std::make_unique<Traffic>(*port, *pool, *peer, *peer_pool);
 

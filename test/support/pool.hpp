@@ -17,6 +17,9 @@ struct PoolOptions {
   // Back to back, as on hugepages. On small pages DPDK otherwise gives each mbuf a page, which puts
   // every header in the same few cache sets.
   bool packed = false;
+  bool single_threaded = false;  // For one producer and one consumer.
+  // With operations of its own, which fail the test on any thread but the application's.
+  bool guarded = false;
 };
 
 // Declare it before the ports that use it. Its destructor fails the running test, or else the
@@ -27,6 +30,9 @@ class Pool {
   Pool(const Pool&) = delete;
   Pool& operator=(const Pool&) = delete;
   ~Pool();
+
+  // Makes the caller one of the application's threads, as the maker of a pool is.
+  static void admit_this_thread();
 
   [[nodiscard]] rte_mempool* get() const { return pool_; }
   [[nodiscard]] unsigned in_use() const { return rte_mempool_in_use_count(pool_); }

@@ -57,15 +57,10 @@ struct Side {
   Sender group_sender;
 };
 
-// In whatever order.
-bool all_arrived_intact(const app::Json& result) {
-  const auto count = [&](const char* name) { return result[name].number(); };
-  return count("sent") > 0 && count("received") == count("sent") &&
-         count("duplicated") + count("corrupt") == 0;
-}
-
 Finding judge(const app::Json& result, const std::string& what) {
-  if (all_arrived_intact(result) && result["reordered"].number() == 0) {
+  const auto count = [&](const char* name) { return result[name].number(); };
+  if (count("sent") > 0 && count("received") == count("sent") &&
+      count("duplicated") + count("corrupt") + count("reordered") == 0) {
     return {kOk, fmt::format("{} packets {}", result["sent"].text(), what)};
   }
   return {kFail,
@@ -73,20 +68,6 @@ Finding judge(const app::Json& result, const std::string& what) {
                       result["sent"].text(), result["received"].text(), result["corrupt"].text(),
                       result["reordered"].text(), result["duplicated"].text()),
           "attach this report to a bug; if only the direct path fails, use path=verbs"};
-}
-
-// Packets that waited for a route can be overtaken, which is no fault of the adapter. So a run that
-// has no other fault is repeated, now with the route in place.
-app::Json run_once_resolved(const Side& one, const Side& other,
-                            const std::function<app::Json()>& run) {
-  const auto waited = [&] {
-    return one.port.xstats().at("tx_handed_over") + other.port.xstats().at("tx_handed_over");
-  };
-  const auto before = waited();
-  app::Json result = run();
-  const bool only_reordered = all_arrived_intact(result) && result["reordered"].number() > 0;
-  if (only_reordered && waited() != before) return run();
-  return result;
 }
 
 // Every length is a different work request: inline or not, and wrapping the ring anywhere.
@@ -97,24 +78,18 @@ Finding check_every_size(const Side& from, const Side& to) {
   }
   const Responder responder{to.port, true};
   const Load load{.mix = mix, .packets_per_second = 4000, .count = mix.frames.size()};
-  return judge(run_once_resolved(from, to, [&] { return from.sender.run(load); }),
+  return judge(from.sender.run(load),
                fmt::format("of every size up to {} came back intact", mix.frames.back()));
 }
 
 Finding check_group(const Side& from, const Side& to) {
-  bool reached = false;
-  const app::Json result = run_once_resolved(from, to, [&] {
-    Responder other{to.port, false};
-    app::Json sent =
-        from.group_sender.run({.mix = {"64", {64}}, .packets_per_second = 1000, .count = 100});
-    app::wait_until([&] { return other.volume().packets >= 100; }, Clock::now() + 2s);
-    other.stop();
-    const auto results = other.take_results();
-    reached = !results.empty();
-    return reached ? results.front() : sent;
-  });
-  if (!reached) return {kFail, "nothing reached the other queue pair on this port"};
-  return judge(result, "reached the other queue pair on this port");
+  Responder other{to.port, false};
+  (void)from.group_sender.run({.mix = {"64", {64}}, .packets_per_second = 1000, .count = 100});
+  app::wait_until([&] { return other.volume().packets >= 100; }, Clock::now() + 2s);
+  other.stop();
+  const auto results = other.take_results();
+  if (results.empty()) return {kFail, "nothing reached the other queue pair on this port"};
+  return judge(results.front(), "reached the other queue pair on this port");
 }
 
 Finding measure_speed(const Settings& settings, const Side& from, const Side& to, Report& report) {
@@ -141,7 +116,7 @@ Finding after_reset(const Side& side, const Side& peer, const rte_pmd_ib_info& b
   const Responder responder{peer.port, true};
   const auto word = [](bool same) { return same ? "the same" : "a new"; };
   const Load load{.mix = {"64", {64}}, .packets_per_second = 1000, .count = 100};
-  return judge(run_once_resolved(side, peer, [&] { return side.sender.run(load); }),
+  return judge(side.sender.run(load),
                fmt::format("came back afterwards; {}, with {} LID and {} QPN", story,
                            word(after.lid == before.lid), word(after.qpn == before.qpn)));
 }

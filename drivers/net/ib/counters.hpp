@@ -15,6 +15,11 @@ inline constexpr std::uint16_t kMaxQueues = 16;
 class Counter {
  public:
   void add(std::uint64_t amount = 1) noexcept { set(get() + amount); }
+  void subtract(std::uint64_t amount) noexcept { set(get() - amount); }
+  // For the few that two threads write.
+  void add_atomically(std::uint64_t amount) noexcept {
+    value_.fetch_add(amount, std::memory_order_relaxed);
+  }
   void set(std::uint64_t value) noexcept { value_.store(value, std::memory_order_relaxed); }
   [[nodiscard]] std::uint64_t get() const noexcept {
     return value_.load(std::memory_order_relaxed);
@@ -40,7 +45,7 @@ enum class Stat : std::uint8_t {
   kRxControlOverflow,
   kTxBadLength,
   kTxBadOffload,
-  kTxHandoverFull,
+  kTxExceptionRingFull,
   kTxFlushed,
   kTxCopied,
   kTxHandedOver,
@@ -58,8 +63,9 @@ struct alignas(RTE_CACHE_LINE_SIZE) Counters {
   void drop_inbound(ipoib::Drop reason) noexcept {
     inbound_drops[static_cast<std::size_t>(reason)].add();
   }
-  void drop_outbound(ipoib::Drop reason) noexcept {
-    outbound_drops[static_cast<std::size_t>(reason)].add();
+  // A burst that finds its gate closed counts too, while the service may be behind it.
+  void drop_outbound(ipoib::Drop reason, unsigned count = 1) noexcept {
+    outbound_drops[static_cast<std::size_t>(reason)].add_atomically(count);
   }
 
   std::array<Counter, static_cast<std::size_t>(Stat::kCount)> stats;

@@ -2,117 +2,141 @@
 
 #include <rte_cycles.h>
 
-#include "memory/memory_map.hpp"
+#include <algorithm>
 
 namespace ibpmd::driver {
 namespace {
 
 // After this long without a poll, ARP replies would wait for an application that may never ask.
 constexpr std::chrono::milliseconds kPollerAbsence{10};
-constexpr std::uint32_t kMostReceiveEntries = 8192;
+// After this long without a burst, the service finds out whether a queue's last WQEs have
+// completed.
+constexpr std::chrono::milliseconds kSenderAbsence{100};
 
 }  // namespace
 
 hca::QueuePlan plan_queues(const PortState& port) {
+  const RxBuffers& buffers = *port.queues.rx.front()->buffers;
   hca::QueuePlan plan;
   plan.single_qp = port.devargs.single_qp;
-  std::uint32_t descriptors = 0;
-  for (unsigned index = 0; index < port.run.rx_queues; ++index) {
-    descriptors += port.queues.rx[index]->descriptors;
-  }
-  // The queues share one QP, so it is as deep as they are together.
-  plan.receive_entries =
-      std::clamp(std::bit_floor(descriptors), hca::kMaxBatch, kMostReceiveEntries);
-  plan.receive_sges = port.run.mbufs_per_entry + 1;
-  plan.receive_memory = data_extents_of(port.run.pool);
-  for (unsigned index = 0; index < port.run.tx_queues; ++index) {
-    plan.send_entries.push_back(port.queues.tx[index]->descriptors);
-  }
+  plan.receive_entries = buffers.entries();
+  plan.receive_sges = buffers.mbufs_per_entry() + 1;
+  plan.receive_memory = buffers.extents();
+  for (const auto& queue : port.tx_queues()) plan.send_entries.push_back(queue->descriptors);
   return plan;
 }
 
-DataPath::DataPath(PortState& port, const hca::BuiltQueues& built, const ipoib::FastPath& fast_path)
+DataPath::DataPath(PortState& port, CommandThread& commands, const hca::BuiltQueues& built,
+                   const ipoib::FastPath& fast_path)
     : port_{port},
       access_{built.access},
       pkey_{built.pkey},
       receive_qpn_{built.receive.qpn},
       probe_token_{rte_get_tsc_cycles()},
-      posted_mbufs_{built.receive.entries * port.run.mbufs_per_entry},
-      addresses_{access_} {
-  for (const Region& region : built.receive_regions) regions_.add_permanent(region);
-  Snapshot::Totals& counted = port.snapshot.counted;
-  const auto add_sender = [&](const hca::QueueView& queue, ExceptionRing* exceptions,
-                              Counters& counters) {
-    tx_qps_.push_back(
-        TxQp::make({access_, port.run.simd, port.run.no_chains, queue, !built.service, port.node,
-                    fast_path, addresses_, regions_, exceptions, counters, fault_}));
-    send_qpns_.push_back(queue.qpn);
-  };
-  exception_rings_.reserve(built.send.size());
-  for (std::size_t index = 0; index < built.send.size(); ++index) {
-    add_sender(built.send[index], &exception_rings_.emplace_back(port.node), counted.tx[index]);
-  }
-  if (built.service) add_sender(*built.service, nullptr, counted.service);
-  // Last, because from here on only surrender() gets the mbufs back.
-  rx_qp_ = RxQp::make({access_, port.run.simd, built.receive, built.receive_regions, port.run.pool,
-                       port.run.mbufs_per_entry, port.port_id, port.node, probe_token_, rx_queues(),
-                       port.rss, counted.poller, fault_});
-  rx_qp_->set_runs_on_service(port.devargs.poller == PollerMode::kService);
+      resources_{std::make_shared<SendResources>(port, commands, access_)},
+      no_mbufs_{port.node, 1} {
+  for (const Region& region : built.receive_regions) resources_->regions().add_permanent(region);
 
-  port.poller_target.poller = rx_qp_.get();
-  for (const auto& queue : rx_queues()) {
-    queue->poller = rx_qp_.get();
-    queue->simd = port.run.simd;
-    queue->framer = {fast_path, port.run.pool, port.port_id, port.run.no_chains, queue->counters};
+  const auto make_tx_qp = [&](const hca::QueueView& view, Counters& counters, Counter& in_flight) {
+    send_qpns_.push_back(view.qpn);
+    return TxQp::make({access_, port.run.simd, port.run.no_chains, view, port.node, fast_path,
+                       resources_->addresses(), resources_->regions(), counters, in_flight,
+                       fault_});
+  };
+  for (const auto& queue : port.tx_queues()) {
+    tx_qps_.push_back(make_tx_qp(built.send[tx_qps_.size()], queue->counters, queue->in_flight));
   }
-  for (std::size_t index = 0; index < tx_queues().size(); ++index) {
-    tx_queues()[index]->sender = tx_qps_[index].get();
+  if (built.service || tx_qps_.empty()) {
+    control_qp_ = make_tx_qp(built.service ? *built.service : built.send.front(),
+                             port.snapshot.counted.service, control_in_flight_);
+  }
+
+  // Last, because from here on only retire() gets the buffers back.
+  std::vector<RxRings*> rings;
+  for (const auto& queue : port.rx_queues()) rings.push_back(&queue->rings);
+  RxBuffers& buffers = *port.queues.rx.front()->buffers;
+  rx_qp_ = RxQp::make({access_, port.run.simd, built.receive, buffers, built.receive_regions,
+                       port.port_id, port.node, probe_token_, rings, port.rss,
+                       port.snapshot.counted.poller, fault_});
+  rx_qp_->set_runs_on_service(port.devargs.poller == PollerMode::kService);
+  port.poller_target.qp = rx_qp_.get();
+
+  for (const auto& queue : port.rx_queues()) {
+    queue->qp = rx_qp_.get();
+    queue->framer =
+        Framer{{fast_path, queue->pool, queue->pool == buffers.pool() && buffers.is_uniform(),
+                port.port_id, port.run.no_chains, queue->counters}};
+  }
+  for (std::size_t index = 0; index < tx_qps_.size(); ++index) {
+    TxQueue& queue = *port.tx_queues()[index];
+    queue.qp = tx_qps_[index].get();
+    queue.fast_path = &fast_path;
+    queue.resume();
   }
 }
 
 void DataPath::open() noexcept {
   if (port_.devargs.poller != PollerMode::kInline) port_.poller_target.gate.open();
-  for (const auto& queue : rx_queues()) {
-    if (queue->started) queue->gate.open();
+  for (const auto& queue : port_.rx_queues()) {
+    if (queue->rings.started) queue->gate.open();
   }
-  for (const auto& queue : tx_queues()) {
+  for (const auto& queue : port_.tx_queues()) {
     if (queue->started) queue->gate.open();
   }
 }
 
 void DataPath::close() noexcept {
   port_.poller_target.gate.close();
-  for (const auto& queue : rx_queues()) queue->gate.close();
-  for (const auto& queue : tx_queues()) queue->gate.close();
+  for (const auto& queue : port_.rx_queues()) queue->gate.close();
+  for (const auto& queue : port_.tx_queues()) queue->gate.close();
   Gate::settle();
 }
 
 bool DataPath::is_quiet() const noexcept {
   const auto is_empty = [](const auto& queue) { return queue->gate.is_empty(); };
-  return port_.poller_target.gate.is_empty() && std::ranges::all_of(rx_queues(), is_empty) &&
-         std::ranges::all_of(tx_queues(), is_empty);
+  return port_.poller_target.gate.is_empty() && std::ranges::all_of(port_.rx_queues(), is_empty) &&
+         std::ranges::all_of(port_.tx_queues(), is_empty);
 }
 
-void DataPath::surrender(Quarantine& quarantine) noexcept {
-  stand_in_for_poller();  // So that what has arrived is counted.
-  rx_qp_->surrender(quarantine);
-  for (const auto& sender : tx_qps_) sender->surrender(quarantine);
-  Counters& counters = port_.snapshot.counted.service;
-  for (const auto& queue : rx_queues()) counters[Stat::kRxFlushed].add(queue->flush());
-  ExceptionRing::Record record;
-  for (ExceptionRing& exceptions : exception_rings_) {
-    while (exceptions.pop(record)) counters[Stat::kTxFlushed].add();
+bool DataPath::drain(bool link_up) noexcept {
+  if (fault_.get().kind != hca::CompletionFault::Kind::kNone) return true;
+  stand_in_for_poller();
+  const Duration now = port_.snapshot.run_time.load(std::memory_order_relaxed);
+  bool drained = true;
+  for (const auto& queue : port_.tx_queues()) {
+    drained &= queue->gate.borrow([&] {
+      queue->stand_in();
+      return queue->in_flight.get() == 0 &&
+             (!link_up || (queue->exceptions.empty() && !queue->room.has_hope(now)));
+    });
+  }
+  const auto control = control_progress();
+  return drained && control && control->posted == control->completed;
+}
+
+void DataPath::retire() noexcept {
+  stand_in_for_poller();  // What has arrived is kept for the application.
+  rx_qp_->retire();
+  for (const auto& queue : port_.tx_queues()) {
+    queue->qp->retire(queue->sent);
+    queue->resume();
+  }
+  if (control_qp_) control_qp_->retire(no_mbufs_);
+}
+
+void DataPath::supervise_senders(Instant now, bool link_up) noexcept {
+  for (std::size_t index = 0; index < tx_qps_.size(); ++index) {
+    supervise_sender(*port_.tx_queues()[index], tx_calls_[index], now, link_up);
   }
 }
 
 void DataPath::supervise_poller(Instant now) noexcept {
-  const auto is_present = [&](Sighting& last, RxQp::Role role) {
-    const std::uint64_t polls = rx_qp_->polls(role);
-    if (std::exchange(last.polls, polls) != polls) last.when = now;
-    return now - last.when < kPollerAbsence;
+  const auto is_present = [&](Sighting& seen, RxQp::Role role) {
+    seen.update(rx_qp_->polls(role), now);
+    return now - seen.when < kPollerAbsence;
   };
-  const bool on_service = is_present(service_, RxQp::Role::kService);
-  const bool in_bursts = is_present(application_, RxQp::Role::kApplication);
+  const bool on_service = is_present(poller_polls_, RxQp::Role::kPoller);
+  const bool in_bursts = is_present(application_polls_, RxQp::Role::kApplication);
   if (port_.devargs.poller == PollerMode::kAuto && rx_qp_->runs_on_service() != on_service) {
     rx_qp_->set_runs_on_service(on_service);
   }
@@ -120,21 +144,73 @@ void DataPath::supervise_poller(Instant now) noexcept {
 }
 
 void DataPath::stand_in_for_poller() noexcept {
-  std::uint64_t moved = 0;
-  for (unsigned batch = 1; batch != 0 && moved < posted_mbufs_; moved += batch) {
+  const std::uint32_t entries = port_.queues.rx.front()->buffers->entries();
+  for (std::uint32_t moved = 0, batch = 1; batch != 0 && moved < entries; moved += batch) {
     batch = rx_qp_->poll(RxQp::Role::kStandIn);
   }
 }
 
-std::uint64_t DataPath::mbufs_on_adapter() const noexcept {
-  std::uint64_t count = posted_mbufs_;
-  for (const auto& sender : tx_qps_) count += sender->mbufs_held();
+// A queue that has made a call since the last step will do its work itself.
+void DataPath::supervise_sender(TxQueue& queue, Sighting& seen, Instant now,
+                                bool link_up) noexcept {
+  const auto calls = [&] {
+    return queue.full_path_bursts.get() + queue.counters[Stat::kTxPackets].get();
+  };
+  if (seen.update(calls(), now)) return;
+  const bool has_work = queue.has_work() && (link_up || port_.snapshot.link_given_up);
+  if (!has_work && (queue.in_flight.get() == 0 || now - seen.when < kSenderAbsence)) return;
+  (void)queue.gate.borrow([&] {
+    queue.stand_in();
+    seen = {calls(), now};
+    return true;
+  });
+}
+
+template <class Work>
+bool DataPath::with_control_qp(const Work& work) noexcept {
+  if (control_qp_) {
+    control_qp_->set_aside(no_mbufs_);
+    return work(*control_qp_);
+  }
+  TxQueue& queue = *port_.queues.tx.front();
+  return queue.gate.borrow([&] {
+    queue.qp->set_aside(queue.sent);
+    queue.publish();
+    return work(*queue.qp);
+  });
+}
+
+bool DataPath::send_control(ipoib::Route route, std::uint16_t ether_type, ByteView payload,
+                            std::uint32_t frame_length) noexcept {
+  return with_control_qp([&](TxQp& qp) {
+    if (!qp.has_room_to_copy(1, payload.size())) return false;
+    std::uint8_t* const copy = qp.copies().take(payload.size());
+    std::ranges::copy(payload, copy);
+    qp.post_copy(route, ether_type, {copy, payload.size()}, frame_length);
+    qp.commit(true);
+    return true;
+  });
+}
+
+std::optional<TxQp::Progress> DataPath::control_progress() noexcept {
+  std::optional<TxQp::Progress> progress;
+  with_control_qp([&](TxQp& qp) {
+    qp.commit(true);  // An application's unsignalled tail would look like a stalled adapter.
+    progress = qp.poll();
+    return true;
+  });
+  return progress;
+}
+
+std::uint64_t DataPath::mbufs_being_sent() const noexcept {
+  std::uint64_t count = 0;
+  for (const auto& qp : tx_qps_) count += qp->mbufs_held();
   return count;
 }
 
-std::uint64_t DataPath::mbufs_in_rings() const noexcept {
-  std::uint64_t count = 0;
-  for (const auto& queue : rx_queues()) count += queue->waiting();
+std::uint64_t DataPath::rx_bursts() const noexcept {
+  std::uint64_t count = rx_qp_->polls(RxQp::Role::kApplication);
+  for (const auto& queue : port_.rx_queues()) count += queue->ring_reads.get();
   return count;
 }
 
@@ -156,14 +232,6 @@ std::optional<std::string> DataPath::completion_error() const {
       break;
   }
   return fmt::format("cannot poll the {} completion queue", what);
-}
-
-std::span<const std::unique_ptr<RxQueue>> DataPath::rx_queues() const noexcept {
-  return {port_.queues.rx.data(), port_.run.rx_queues};
-}
-
-std::span<const std::unique_ptr<TxQueue>> DataPath::tx_queues() const noexcept {
-  return {port_.queues.tx.data(), port_.run.tx_queues};
 }
 
 }  // namespace ibpmd::driver

@@ -17,11 +17,18 @@ class ExceptionRing {
   static constexpr unsigned kCell = 64;
 
  public:
+  // A send queue asks when the frames that it holds for a destination may go.
+  struct Question {
+    std::uint64_t destination = 0;
+    std::uint32_t frame_length = 0;  // Of the frame whose head is in the record. 0 for no question.
+  };
   struct Record {
+    Question question;
     ipoib::Arrival arrival;  // For a datagram. Nothing, for a frame.
-    std::uint32_t length;
-    std::array<std::uint8_t, RTE_ALIGN_CEIL(kLongestFrame + 12, kCell) - 12> bytes;
+    std::uint32_t length = 0;
+    std::array<std::uint8_t, RTE_ALIGN_CEIL(kLongestFrame + 28, kCell) - 28> bytes;
 
+    [[nodiscard]] bool is_question() const noexcept { return question.frame_length != 0; }
     [[nodiscard]] ByteView view() const noexcept { return {bytes.data(), length}; }
   };
 
@@ -31,6 +38,7 @@ class ExceptionRing {
   [[nodiscard]] bool push(const Record& record) noexcept;
   // False when it is empty.
   [[nodiscard]] bool pop(Record& record) noexcept;
+  [[nodiscard]] bool empty() const noexcept { return entries_in(*ring_) == 0; }
 
  private:
   static constexpr unsigned kCells = 4095;

@@ -7,7 +7,36 @@
 #include <chrono>
 #include <thread>
 
+#include "compat/dpdk.hpp"
+
 namespace ibpmd::driver {
+
+namespace {
+
+// Outlasts a burst on another core, but not a thread that the kernel has preempted.
+constexpr unsigned kGateSpins = 1000;
+
+}  // namespace
+
+bool Gate::empties_soon() const noexcept {
+  for (unsigned spin = 0; spin < kGateSpins; ++spin, rte_pause()) {
+    if (is_empty()) return true;
+  }
+  return false;
+}
+
+// The borrower may have lost its CPU to the caller. Refusing the burst instead would make most
+// applications drop it.
+bool Gate::enter_when_returned() noexcept {
+  constexpr unsigned kNaps = 1000;
+  for (unsigned tries = 0; tries < kGateSpins + kNaps; ++tries) {
+    const State state = state_.load(std::memory_order_relaxed);
+    if (state == State::kClosed) return false;
+    if (state == State::kOpen && enter()) return true;
+    tries < kGateSpins ? rte_pause() : std::this_thread::sleep_for(std::chrono::microseconds{20});
+  }
+  return false;
+}
 
 void Gate::settle() noexcept {
   const auto membarrier = [](int command) { return syscall(SYS_membarrier, command, 0, 0) == 0; };

@@ -28,7 +28,7 @@ rte_pmd_ib_info inspect(Port& port) {
     info.pkey = raw(lifecycle.network().interface().config().pkey);
     if (const DataPath* path = lifecycle.data_path()) {
       info.qpn = raw(path->receive_qpn());
-      info.poller_on_service = path->poller().runs_on_service();
+      info.poller_on_service = path->rx_qp().runs_on_service();
       if (path->pkey()) {
         info.pkey = raw(path->pkey()->key);
         info.path =

@@ -58,14 +58,17 @@ driver_sources = offload_sources + files(
   'memory/quarantine.cpp',
   'memory/regions.cpp',
   'port.cpp',
-  'queues.cpp',
+  'port_state.cpp',
   'rte_pmd_ib.cpp',
-  'rx/dispatch.cpp',
   'rx/framer.cpp',
   'rx/qp.cpp',
+  'rx/queue.cpp',
   'simd.cpp',
   'telemetry.cpp',
+  'tx/full_path.cpp',
   'tx/qp.cpp',
+  'tx/queue.cpp',
+  'tx/waiting_room.cpp',
 )
 
 # DPDK's -march also tunes for that old processor, which splits every 32-byte move in two. And the

@@ -83,7 +83,7 @@ void Port::start(const RunConfig& config, std::uint16_t mtu) {
   Lock lock = lock_open_port();
   bring_to_rest(lock);
   if (!lifecycle_.is_at_rest() || lifecycle_.is_wedged()) throw Failure{lifecycle_.wedge_error()};
-  state_.run = config;
+  state_.begin_run(config);
   try {
     lifecycle_.begin_request();
     lifecycle_.start();
@@ -115,9 +115,15 @@ void Port::stop() {
 
 void Port::bring_to_rest(Lock& lock) {
   lifecycle_.stop();
+  drive(lock, kRequestLimit, [&] { return !lifecycle_.is_draining(); });
   drive(lock, state_.devargs.command_deadline + kStopMargin, [&] {
     return lifecycle_.is_at_rest() || (lifecycle_.is_wedged() && !lifecycle_.data_path());
   });
+  // Another thread may have started the port while this one waited.
+  if (!lifecycle_.data_path() && !lifecycle_.is_started()) {
+    state_.end_run(lifecycle_.adapter_has_mbufs());
+    step();
+  }
   if (!probed_ || !lifecycle_.is_open() || lifecycle_.is_wedged()) return;
   drive(lock, kCleanupPatience, [&] { return !lifecycle_.network().has_cleanup_pending(); });
 }
@@ -144,14 +150,19 @@ void Port::close() noexcept {
   if (control_thread_) control_thread_->join(kRequestLimit);  // Its steps never block.
   services_.end();
   Lock lock{control_};
-  if (lifecycle_.is_started() || lifecycle_.data_path() != nullptr) bring_to_rest(lock);
+  if (state_.run.rx_queues != 0) bring_to_rest(lock);
   lifecycle_.stop();
+  if (state_.quarantine) {
+    step();
+    state_.end_run(lifecycle_.adapter_has_mbufs());
+  }
+  const std::size_t quarantined = state_.quarantine ? state_.quarantine->size() : 0;
   // A stop that ran out of time has used up the allowance.
   const Duration patience = lifecycle_.is_at_rest() ? state_.devargs.command_deadline : 0s;
-  if (!lifecycle_.finish(patience)) {
+  if (!lifecycle_.finish(patience, std::move(state_.quarantine))) {
     log(Level::kWarning, state_.name,
         "closed while the adapter is wedged; {} mbufs stay in quarantine until it answers",
-        lifecycle_.surrendered_mbufs());
+        quarantined);
   }
   closed_ = true;
   lock.unlock();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "counters.hpp"
+#include "ibpmd/base/time.hpp"
 
 namespace ibpmd::driver {
 
@@ -25,6 +26,10 @@ struct Snapshot {
   // The writers never stop for a reset of the statistics. Readers subtract this instead.
   Totals at_last_reset;
   std::array<Counter, static_cast<std::size_t>(Gauge::kCount)> gauges;
+
+  // For bursts. The time for which the service has run, which a pause of the process leaves out.
+  std::atomic<Duration> run_time;
+  std::atomic<bool> link_given_up;  // It has been down so long that sends are taken and dropped.
 
   std::atomic<std::uint16_t> max_mtu;
   std::atomic<std::uint32_t> link_mbps;

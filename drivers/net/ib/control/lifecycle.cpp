@@ -15,6 +15,11 @@ constexpr Duration kQuiescingPace = 50us;
 constexpr Duration kIdlePace = 50ms;
 // With its queues back a port has recovered, even if no SM lets it join.
 constexpr Duration kRejoinPatience = 3s;
+constexpr Duration kDrainPatience = 500ms;
+// For so long, sends are refused and not dropped.
+constexpr Duration kLinkPatience = 10s;
+// A longer gap between two steps means that we did not run.
+constexpr Duration kLongestStep = 5ms;
 constexpr Duration kSelfCheckTime = 1500ms;
 
 }  // namespace
@@ -41,6 +46,7 @@ void Lifecycle::begin_request() noexcept {
 
 void Lifecycle::start() noexcept {
   started_ = true;
+  link_last_up_ = Clock::now();
   checked_access_.reset();
 }
 
@@ -56,14 +62,26 @@ void Lifecycle::reset() {
   discard_device_ = open_;
 }
 
-bool Lifecycle::finish(Duration patience) noexcept {
+bool Lifecycle::finish(Duration patience, std::unique_ptr<Quarantine> quarantine) noexcept {
   open_ = false;
   if (network_) network_->engine().cancel_all();
+  try {
+    // Never freed, unless the command can be queued.
+    if (Quarantine* const mbufs = quarantine.release()) {
+      commands_.run("closing the device", [mbufs](hca::Adapter& adapter) {
+        adapter.close_device();
+        delete mbufs;
+      });
+    }
+  } catch (...) {
+    log(Level::kWarning, port_.name, "the mbufs in quarantine are lost: out of memory");
+  }
   return commands_.finish(is_wedged() ? Duration::zero() : patience);
 }
 
 Lifecycle::Wakers Lifecycle::step(Instant now) noexcept {
   Wakers wakers{{{{commands_.fd(), POLLIN, 0}, {-1, POLLIN, 0}, {-1, POLLIN, 0}}}, now + kIdlePace};
+  keep_time(now);
   try {
     try {
       commands_.collect();
@@ -88,10 +106,19 @@ Lifecycle::Wakers Lifecycle::step(Instant now) noexcept {
     wakers.deadline = std::min(wakers.deadline, recovery_.next_attempt());
   }
   if (data_path_) {
-    wakers.deadline =
-        std::min(wakers.deadline, now + (is_running() ? kRunningPace : kQuiescingPace));
+    wakers.deadline = std::min(wakers.deadline,
+                               now + (phase_ == Phase::kQuiescing ? kQuiescingPace : kRunningPace));
   }
   return wakers;
+}
+
+void Lifecycle::keep_time(Instant now) noexcept {
+  Snapshot& snapshot = port_.snapshot;
+  const Duration step = std::min(now - std::exchange(last_step_, now), kLongestStep);
+  snapshot.run_time.store(snapshot.run_time.load() + step, std::memory_order_relaxed);
+  if (!started_ || broadcast_group()) link_last_up_ = now;
+  snapshot.link_given_up.store(now - link_last_up_ >= kLinkPatience && !recovery_.is_under_way(),
+                               std::memory_order_relaxed);
 }
 
 Instant Lifecycle::serve(Instant now) {
@@ -104,7 +131,9 @@ Instant Lifecycle::serve(Instant now) {
   if (!is_open()) return kNever;
   monitor_.poll(now, is_running());
   if (is_running()) data_path_->supervise_poller(now);
-  return network_->poll(now, *device_.mad, ready[1].revents != 0);
+  const Instant due = network_->poll(now, *device_.mad, ready[1].revents != 0, data_path_.get());
+  if (is_running()) data_path_->supervise_senders(now, broadcast_group().has_value());
+  return due;
 }
 
 void Lifecycle::check_health(Instant now) {
@@ -127,14 +156,21 @@ void Lifecycle::check_health(Instant now) {
 void Lifecycle::advance(Instant now) {
   if (is_running() && (!wants_queues() || discard_device_ || rebuild_queues_)) {
     data_path_->close();
-    phase_ = Phase::kQuiescing;
+    drain_until_ = port_.snapshot.run_time.load() + kDrainPatience;
+    phase_ = Phase::kDraining;
   }
+  if (is_draining() && has_drained()) phase_ = Phase::kQuiescing;
   if (phase_ == Phase::kQuiescing && (!data_path_ || data_path_->is_quiet())) destroy_queues();
   if (phase_ != Phase::kIdle) return;
   if (discard_device_) return close_device();
   if (now < recovery_.next_attempt() || (in_request_ && request_error_)) return;
   if (!open_) return open_device();
   if (wants_queues()) build_queues();
+}
+
+bool Lifecycle::has_drained() {
+  return !is_open() || port_.snapshot.run_time.load() >= drain_until_ ||
+         data_path_->drain(network_->interface().broadcast_group().has_value());
 }
 
 void Lifecycle::open_device() {
@@ -193,7 +229,8 @@ void Lifecycle::on_built(Result<hca::BuiltQueues> built) {
       partition_ = built->pkey->key;
       network_->move_to_partition(*partition_);
     }
-    data_path_ = std::make_unique<DataPath>(port_, *built, network_->interface().fast_path());
+    data_path_ =
+        std::make_unique<DataPath>(port_, commands_, *built, network_->interface().fast_path());
   } catch (...) {
     return attempt_failed(current_error());
   }
@@ -217,9 +254,8 @@ void Lifecycle::on_built(Result<hca::BuiltQueues> built) {
 void Lifecycle::destroy_queues() {
   network_->drop_data_path(Clock::now());
   if (data_path_) {
-    surrendered_mbufs_ = data_path_->mbufs_on_adapter();
-    quarantine_ = std::make_shared<Quarantine>(surrendered_mbufs_);
-    data_path_->surrender(*quarantine_);
+    data_path_->retire();
+    adapter_has_mbufs_ = true;
     data_path_.reset();
   }
   if (discard_device_) {
@@ -232,17 +268,15 @@ void Lifecycle::destroy_queues() {
   }
   commands_.run(
       "destroying the queues",
-      [buffers = quarantine_, suspect = discard_device_](hca::Adapter& adapter) mutable {
-        return adapter.destroy_queues(std::move(buffers), suspect);
+      [suspect = discard_device_](hca::Adapter& adapter) {
+        return adapter.destroy_queues(suspect);
       },
       [this](const Result<bool>& released) {
         phase_ = Phase::kIdle;
         monitor_.stop_counting();
-        if (*released) surrendered_mbufs_ = 0;
+        if (*released) adapter_has_mbufs_ = false;
         discard_device_ = discard_device_ || !*released;
       });
-  // Only now, so that a failure to queue the command frees no buffer that is still posted.
-  quarantine_.reset();
   phase_ = Phase::kClosing;
 }
 
@@ -250,7 +284,7 @@ void Lifecycle::close_device() {
   if (network_) network_->engine().cancel_all();
   commands_.run(
       "closing the device", [](hca::Adapter& adapter) { adapter.close_device(); },
-      [this](const Status&) { surrendered_mbufs_ = 0; });
+      [this](const Status&) { adapter_has_mbufs_ = false; });
   open_ = false;
   commands_.run(
       "closing the management device", [](hca::Adapter& adapter) { adapter.close_mad(); },
@@ -268,7 +302,7 @@ void Lifecycle::follow_port(bool reregister) {
       hca::find_pkey(device_.status, partition_) != data_path_->pkey()) {
     rebuild_queues_ = true;
   }
-  const bool fits = is_running() && !rebuild_queues_;
+  const bool fits = (is_running() || is_draining()) && !rebuild_queues_;
   network_->follow(device_, fits ? data_path_.get() : nullptr, reregister, Clock::now());
 }
 
@@ -315,7 +349,7 @@ void Lifecycle::announce(Recovery::Event event, std::string_view why) const noex
 bool Lifecycle::is_at_rest() const noexcept {
   const bool has_queues =
       phase_ != Phase::kIdle && phase_ != Phase::kOpening && (phase_ != Phase::kClosing || open_);
-  return !has_queues && surrendered_mbufs_ == 0;
+  return !has_queues && !adapter_has_mbufs_;
 }
 
 Error Lifecycle::wedge_error() const {
@@ -332,7 +366,7 @@ rte_pmd_ib_state Lifecycle::state() const noexcept {
   if (!started_) return RTE_PMD_IB_STATE_STOPPED;
   if (recovery_.has_failed()) return RTE_PMD_IB_STATE_FAILED;
   if (!recovery_.is_under_way()) return RTE_PMD_IB_STATE_RUNNING;
-  if (phase_ == Phase::kQuiescing) return RTE_PMD_IB_STATE_QUIESCING;
+  if (is_draining() || phase_ == Phase::kQuiescing) return RTE_PMD_IB_STATE_QUIESCING;
   if (discard_device_) return RTE_PMD_IB_STATE_CLOSING;
   return is_running() ? RTE_PMD_IB_STATE_REJOINING : RTE_PMD_IB_STATE_REOPENING;
 }

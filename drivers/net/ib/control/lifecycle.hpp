@@ -1,6 +1,6 @@
 // Brings a port's adapter and queues to the state that is wanted, and back to it after any fault.
 //
-//   Running -> Quiescing -> Closing -> Idle -> Opening -> Idle -> Building -> Running
+//   Running -> Draining -> Quiescing -> Closing -> Idle -> Opening -> Idle -> Building -> Running
 //
 // Starting, stopping, a reset and a moved P_Key all go round this one loop. step() never blocks.
 #pragma once
@@ -10,6 +10,7 @@
 #include "control/port_monitor.hpp"
 #include "control/recovery.hpp"
 #include "fabric/network.hpp"
+#include "memory/quarantine.hpp"
 #include "rte_pmd_ib.h"
 
 namespace ibpmd::driver {
@@ -41,19 +42,22 @@ class Lifecycle {
   void hold_link_down(bool down) noexcept { held_down_ = down; }
   // Closes the device and opens it again.
   void reset();
-  // Lets the command thread close everything. False if that has not happened in time.
-  bool finish(Duration patience) noexcept;
+  // Lets the command thread close everything, and then drop `quarantine`, which may be null. False
+  // if that has not happened in time.
+  bool finish(Duration patience, std::unique_ptr<Quarantine> quarantine) noexcept;
 
   [[nodiscard]] bool is_started() const noexcept { return started_; }
   [[nodiscard]] bool is_open() const noexcept { return open_ && !discard_device_; }
   [[nodiscard]] bool is_running() const noexcept { return phase_ == Phase::kRunning; }
   [[nodiscard]] bool wants_queues() const noexcept { return started_ && !held_down_; }
-  // No queues, and every mbuf is home.
+  // Posted and waiting packets are being sent, for a moment, before the QPs go.
+  [[nodiscard]] bool is_draining() const noexcept { return phase_ == Phase::kDraining; }
+  // No QPs, and the adapter can reach no mbuf.
   [[nodiscard]] bool is_at_rest() const noexcept;
   [[nodiscard]] bool is_wedged() const noexcept { return wedged_in_.has_value(); }
   [[nodiscard]] Error wedge_error() const;
-  // Mbufs that wait for the adapter to let go of them.
-  [[nodiscard]] std::uint64_t surrendered_mbufs() const noexcept { return surrendered_mbufs_; }
+  // The QPs are gone, but the adapter may not have let go of their mbufs.
+  [[nodiscard]] bool adapter_has_mbufs() const noexcept { return adapter_has_mbufs_; }
   [[nodiscard]] rte_pmd_ib_state state() const noexcept;
   // Empty while the link is up.
   [[nodiscard]] std::string link_down_reason() const;
@@ -66,7 +70,15 @@ class Lifecycle {
   [[nodiscard]] std::optional<ipoib::Membership> broadcast_group() const;
 
  private:
-  enum class Phase : std::uint8_t { kIdle, kOpening, kBuilding, kRunning, kQuiescing, kClosing };
+  enum class Phase : std::uint8_t {
+    kIdle,
+    kOpening,
+    kBuilding,
+    kRunning,
+    kDraining,
+    kQuiescing,
+    kClosing
+  };
 
   void advance(Instant now);
   void open_device();
@@ -79,6 +91,8 @@ class Lifecycle {
   [[nodiscard]] Instant serve(Instant now);
   void follow_port(bool reregister);
   void check_health(Instant now);
+  void keep_time(Instant now) noexcept;
+  [[nodiscard]] bool has_drained();
 
   void fault(Error cause);
   void attempt_failed(Error error);
@@ -90,7 +104,6 @@ class Lifecycle {
   Recovery recovery_;
   std::unique_ptr<Network> network_;
   std::unique_ptr<DataPath> data_path_;
-  std::shared_ptr<Quarantine> quarantine_;  // Between the data path and the command.
 
   // What is wanted.
   bool started_ = false;
@@ -105,7 +118,10 @@ class Lifecycle {
   bool open_ = false;
   hca::OpenPort device_{};
   std::optional<std::string_view> wedged_in_;
-  std::uint64_t surrendered_mbufs_ = 0;
+  bool adapter_has_mbufs_ = false;
+  Instant last_step_{};
+  Instant link_last_up_{};  // Or when the port was started.
+  Duration drain_until_{};  // In the snapshot's run time.
   Instant running_since_{};
   std::optional<PKey> partition_;              // Fixed when the port is first seen active.
   std::optional<hca::Access> checked_access_;  // Fixed by the first queues of each start.

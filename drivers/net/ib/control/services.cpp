@@ -78,7 +78,7 @@ void Services::end() noexcept {
 std::int32_t Services::run_poller(void* self) noexcept {
   PollerTarget& poller_target = static_cast<Services*>(self)->poller_target_;
   if (!poller_target.gate.enter()) return -EAGAIN;
-  const unsigned moved = poller_target.poller->poll(RxQp::Role::kService);
+  const unsigned moved = poller_target.qp->poll(RxQp::Role::kPoller);
   poller_target.gate.leave();
   return moved != 0 ? 0 : -EAGAIN;
 }

@@ -4,7 +4,7 @@
 #include <functional>
 #include <string>
 
-#include "data_path.hpp"
+#include "port_state.hpp"
 
 namespace ibpmd::driver {
 

@@ -21,10 +21,11 @@ std::uint32_t nominal_mbps(const hca::PortStatus& status) {
 void StatusBoard::update(const Lifecycle& lifecycle, Instant now) noexcept {
   Snapshot& snapshot = port_.snapshot;
   const DataPath* path = lifecycle.data_path();
-  const std::uint64_t surrendered = lifecycle.surrendered_mbufs();
-  const std::uint64_t in_use = path ? path->mbufs_on_adapter() + path->mbufs_in_rings() : 0;
-  snapshot[Gauge::kMbufsHeld].set(in_use + (lifecycle.is_wedged() ? 0 : surrendered));
-  snapshot[Gauge::kMbufsQuarantined].set(lifecycle.is_wedged() ? surrendered : 0);
+  const std::uint64_t held = port_.mbufs_held() + (path ? path->mbufs_being_sent() : 0);
+  const bool out_of_reach = lifecycle.is_wedged() && lifecycle.adapter_has_mbufs();
+  snapshot[Gauge::kMbufsHeld].set(out_of_reach ? 0 : held);
+  snapshot[Gauge::kMbufsQuarantined].set((out_of_reach ? held : 0) +
+                                         (port_.quarantine ? port_.quarantine->size() : 0));
   snapshot[Gauge::kWedged].set(lifecycle.is_wedged() ? 1 : 0);
   snapshot[Gauge::kNeighbours].set(lifecycle.network().interface().neighbour_count());
   const std::span<const mad::Counter> mad = lifecycle.network().engine().counters();

@@ -56,20 +56,18 @@ RunConfig prepare_to_run(rte_eth_dev* dev, PortState& port, const Lifecycle& lif
   require(port.queues.rx, data.nb_rx_queues, "receive");
   require(port.queues.tx, data.nb_tx_queues, "send");
 
-  rte_mempool* const pool = port.queues.rx[0]->pool;
-  check_mtu_fits(dev, pool, data.mtu);
   for (const auto& queue : std::span{port.queues.rx}.first(data.nb_rx_queues)) {
-    if (queue->pool != pool) fail(EINVAL, "{}", kOnePoolOnly);
+    check_mtu_fits(dev, queue->pool, data.mtu);
     queue->offloads = data.dev_conf.rxmode.offloads;
-    queue->started = !queue->deferred_start;
+    queue->rings.started = !queue->deferred_start;
   }
   for (const auto& queue : std::span{port.queues.tx}.first(data.nb_tx_queues)) {
     queue->started = !queue->deferred_start;
   }
-  const unsigned mbufs = mbufs_for(ipoib::ip_mtu(lifecycle.device().identity.max_mtu), pool);
+  const unsigned mbufs = mbufs_to_hold(kGrhSize + bytes_in(lifecycle.device().identity.max_mtu),
+                                       port.queues.rx.front()->pool);
   return {.rx_queues = data.nb_rx_queues,
           .tx_queues = data.nb_tx_queues,
-          .pool = pool,
           .mbufs_per_entry = scatters(dev) ? std::min(mbufs, hca::kMaxReceiveSges - 1) : 1,
           .simd = choose_simd(),
           .no_chains = promises_no_chains(dev),
@@ -78,14 +76,18 @@ RunConfig prepare_to_run(rte_eth_dev* dev, PortState& port, const Lifecycle& lif
 }
 
 // testpmd forwards only on queues that say they are started.
-void publish_queue_states(rte_eth_dev* dev, const PortState& port, bool running) {
-  const auto state = [running](const auto& queue) {
-    return running && queue->started ? RTE_ETH_QUEUE_STATE_STARTED : RTE_ETH_QUEUE_STATE_STOPPED;
+void publish_queue_states(rte_eth_dev* dev, const PortState& port) {
+  const auto state = [](bool started) {
+    return started ? RTE_ETH_QUEUE_STATE_STARTED : RTE_ETH_QUEUE_STATE_STOPPED;
   };
-  std::transform(port.queues.rx.begin(), port.queues.rx.begin() + port.run.rx_queues,
-                 dev->data->rx_queue_state, state);
-  std::transform(port.queues.tx.begin(), port.queues.tx.begin() + port.run.tx_queues,
-                 dev->data->tx_queue_state, state);
+  for (unsigned index = 0; index < dev->data->nb_rx_queues; ++index) {
+    dev->data->rx_queue_state[index] =
+        state(index < port.run.rx_queues && port.queues.rx[index]->rings.started);
+  }
+  for (unsigned index = 0; index < dev->data->nb_tx_queues; ++index) {
+    dev->data->tx_queue_state[index] =
+        state(index < port.run.tx_queues && port.queues.tx[index]->started);
+  }
 }
 
 int start(rte_eth_dev* dev) noexcept {
@@ -95,21 +97,21 @@ int start(rte_eth_dev* dev) noexcept {
     });
     port.start(config, dev->data->mtu);
     dev->data->scattered_rx = config.mbufs_per_entry > 1;
-    port.with([dev](PortState& state, Lifecycle&) { publish_queue_states(dev, state, true); });
+    port.with([dev](PortState& state, Lifecycle&) { publish_queue_states(dev, state); });
   });
 }
 
 int stop(rte_eth_dev* dev) noexcept {
   return on_port(dev, [dev](Port& port) {
     port.stop();
-    port.with([dev](PortState& state, Lifecycle&) { publish_queue_states(dev, state, false); });
+    port.with([dev](PortState& state, Lifecycle&) { publish_queue_states(dev, state); });
   });
 }
 
 // ethdev has compared it with max_mtu, which is the broadcast group's once that is joined.
 int set_mtu(rte_eth_dev* dev, std::uint16_t mtu) noexcept {
-  return on_locked_port(dev, [=](PortState& port, const Lifecycle& lifecycle) {
-    if (lifecycle.is_started()) check_mtu_fits(dev, port.run.pool, mtu);
+  return on_locked_port(dev, [=](PortState& port, const Lifecycle&) {
+    for (const auto& queue : port.rx_queues()) check_mtu_fits(dev, queue->pool, mtu);
   });
 }
 

@@ -9,10 +9,6 @@ namespace ibpmd::driver {
 inline constexpr std::uint16_t kFewestDescriptors = 64;
 inline constexpr std::uint16_t kMostDescriptors = 8192;
 inline constexpr std::uint16_t kDefaultDescriptors = 1024;
-// With less, the headers that translation reads might not lie in a packet's first segment.
-inline constexpr std::uint16_t kSmallestBuffer = 1024;
-inline constexpr std::string_view kOnePoolOnly =
-    "all receive queues must use the same pool, because one queue pair receives for them all";
 
 // These two read only shared memory, and so serve secondary processes too.
 void add_information(eth_dev_ops& operations);

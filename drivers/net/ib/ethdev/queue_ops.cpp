@@ -6,20 +6,6 @@
 namespace ibpmd::driver {
 namespace {
 
-void check_pool(const PortState& port, std::uint16_t index, const rte_mempool* pool) {
-  if ((pool->flags & (RTE_MEMPOOL_F_SP_PUT | RTE_MEMPOOL_F_SC_GET)) != 0 ||
-      std::string_view{rte_mempool_get_ops(pool->ops_index)->name}.starts_with("ring_sp") ||
-      std::string_view{rte_mempool_get_ops(pool->ops_index)->name}.ends_with("_sc")) {
-    fail(EINVAL,
-         "pool {} is for a single producer or consumer, but the driver's own threads use it too: "
-         "make it with rte_pktmbuf_pool_create()",
-         pool->name);
-  }
-  if (index != 0 && port.queues.rx[0] && port.queues.rx[0]->pool != pool) {
-    fail(EINVAL, "{}", kOnePoolOnly);
-  }
-}
-
 int node_for(const PortState& port, unsigned socket) {
   return static_cast<int>(socket) == SOCKET_ID_ANY ? port.node : static_cast<int>(socket);
 }
@@ -27,7 +13,6 @@ int node_for(const PortState& port, unsigned socket) {
 int set_up_rx_queue(rte_eth_dev* dev, std::uint16_t index, std::uint16_t descriptors,
                     unsigned socket, const rte_eth_rxconf* conf, rte_mempool* pool) noexcept {
   return on_locked_port(dev, [=](PortState& port, Lifecycle&) {
-    check_pool(port, index, pool);
     const Node node{node_for(port, socket)};
     auto& queue = port.queues.rx[index];
     queue.reset(new (node) RxQueue{node.number, port.snapshot.counted.rx[index], pool,
@@ -41,7 +26,8 @@ int set_up_tx_queue(rte_eth_dev* dev, std::uint16_t index, std::uint16_t descrip
                     unsigned socket, const rte_eth_txconf* conf) noexcept {
   return on_locked_port(dev, [=](PortState& port, Lifecycle&) {
     auto& queue = port.queues.tx[index];
-    queue.reset(new (Node{node_for(port, socket)}) TxQueue{std::bit_ceil(descriptors)});
+    const Node node{node_for(port, socket)};
+    queue.reset(new (node) TxQueue{node.number, port.snapshot, index, std::bit_ceil(descriptors)});
     queue->deferred_start = conf->tx_deferred_start != 0;
     dev->data->tx_queues[index] = queue.get();
   });
@@ -62,11 +48,11 @@ template <bool Started>
 int switch_rx_queue(rte_eth_dev* dev, std::uint16_t index) noexcept {
   return on_locked_port(dev, [=](PortState& port, const Lifecycle& lifecycle) {
     RxQueue& queue = *port.queues.rx[index];
-    queue.started = false;
+    queue.rings.started = false;
     shut(queue.gate);
     // On starting too, since the poller may have been delivering when the queue stopped.
     port.snapshot.counted.service[Stat::kRxFlushed].add(queue.flush());
-    queue.started = Started;
+    queue.rings.started = Started;
     if (Started && lifecycle.is_running()) queue.gate.open();
     dev->data->rx_queue_state[index] =
         Started ? RTE_ETH_QUEUE_STATE_STARTED : RTE_ETH_QUEUE_STATE_STOPPED;
@@ -80,7 +66,7 @@ int switch_tx_queue(rte_eth_dev* dev, std::uint16_t index) noexcept {
     shut(queue.gate);
     queue.started = Started;
     if (lifecycle.is_running()) {
-      Started ? queue.gate.open() : (void)queue.sender->clean_up(UINT32_MAX);
+      Started ? queue.gate.open() : (void)queue.clean_up(UINT32_MAX);
     }
     dev->data->tx_queue_state[index] =
         Started ? RTE_ETH_QUEUE_STATE_STARTED : RTE_ETH_QUEUE_STATE_STOPPED;
@@ -92,7 +78,7 @@ int describe_burst_mode(rte_eth_dev* dev, std::uint16_t, rte_eth_burst_mode* mod
   return on_locked_port(dev, [=](PortState& port, const Lifecycle& lifecycle) {
     const DataPath* path = lifecycle.data_path();
     if (path == nullptr) return (void)snprintf(mode->info, sizeof mode->info, "not chosen yet");
-    const char* poller = path->poller().runs_on_service() ? ", service poller" : ", inline poller";
+    const char* poller = path->rx_qp().runs_on_service() ? ", service poller" : ", inline poller";
     snprintf(mode->info, sizeof mode->info, "%s%s, %s",
              path->access() == hca::Access::kDirect ? "direct" : "verbs", Receive ? poller : "",
              name_of(port.run.simd));

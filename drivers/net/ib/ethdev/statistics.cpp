@@ -23,7 +23,7 @@ constexpr auto kNamedStats = std::to_array<NamedStat>({
     {Stat::kRxControlOverflow, "rx_control_overflow", Total::kNone},
     {Stat::kTxBadLength, "tx_bad_length", Total::kOutputErrors},
     {Stat::kTxBadOffload, "tx_bad_offload", Total::kOutputErrors},
-    {Stat::kTxHandoverFull, "tx_handover_full", Total::kOutputErrors},
+    {Stat::kTxExceptionRingFull, "tx_handover_full", Total::kNone},
     {Stat::kTxFlushed, "tx_flushed", Total::kOutputErrors},
     {Stat::kTxQueueFull, "tx_queue_full_bursts", Total::kNone},
     {Stat::kTxCopied, "tx_copied", Total::kNone},
@@ -54,15 +54,19 @@ void for_each_block(const Snapshot::Totals& first, Totals& second, const Visit& 
   visit(first.service, second.service);
 }
 
+// Sends that turn out to be lost are taken back, perhaps after the statistics were reset.
+std::uint64_t since(const Counter& reset, const Counter& counter) {
+  const std::uint64_t base = reset.get();
+  return std::max(counter.get(), base) - base;
+}
+
 // `pick` takes one counter from a block.
 template <class Pick>
 std::uint64_t sum_since_reset(const Snapshot& snapshot, const Pick& pick) {
   std::uint64_t sum = 0;
-  for_each_block(snapshot.counted, snapshot.at_last_reset,
-                 [&](const Counters& now, const Counters& before) {
-                   const std::uint64_t base = pick(before).get();
-                   sum += pick(now).get() - base;
-                 });
+  for_each_block(
+      snapshot.counted, snapshot.at_last_reset,
+      [&](const Counters& now, const Counters& before) { sum += since(pick(before), pick(now)); });
   return sum;
 }
 
@@ -125,12 +129,8 @@ int get_stats(rte_eth_dev* dev, rte_eth_stats* stats, QueueStats* queues) noexce
   const Snapshot::Totals& before = snapshot.at_last_reset;
   for (unsigned queue = 0; queue < std::min<unsigned>(kMaxQueues, RTE_ETHDEV_QUEUE_STAT_CNTRS);
        ++queue) {
-    const auto rx = [&](Stat stat) {
-      return now.rx[queue][stat].get() - before.rx[queue][stat].get();
-    };
-    const auto tx = [&](Stat stat) {
-      return now.tx[queue][stat].get() - before.tx[queue][stat].get();
-    };
+    const auto rx = [&](Stat stat) { return since(before.rx[queue][stat], now.rx[queue][stat]); };
+    const auto tx = [&](Stat stat) { return since(before.tx[queue][stat], now.tx[queue][stat]); };
     queues->q_ipackets[queue] = rx(Stat::kRxPackets);
     queues->q_ibytes[queue] = rx(Stat::kRxBytes);
     queues->q_opackets[queue] = tx(Stat::kTxPackets);

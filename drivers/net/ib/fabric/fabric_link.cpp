@@ -30,11 +30,9 @@ mad::JoinState to_mad(ipoib::JoinState state) { return mad::JoinState{raw(state)
 
 }  // namespace
 
-void FabricLink::connect(DataPath& path, SendResources& resources, const Gid& gid, PKey pkey) {
-  data_path_ = &path;
-  resources_ = &resources;
+void FabricLink::connect(DataPath& data_path, const Gid& gid) {
+  data_path_ = &data_path;
   gid_ = gid;
-  pkey_ = pkey;
 }
 
 void FabricLink::disconnect() {
@@ -49,7 +47,6 @@ void FabricLink::disconnect() {
   while (!attached_.empty()) stop_receiving(Gid{attached_.begin()->first});
   qkey_.reset();
   data_path_ = nullptr;
-  resources_ = nullptr;
 }
 
 void FabricLink::report_to(ipoib::Interface& interface, Instant now) {
@@ -75,15 +72,17 @@ void FabricLink::resolve_path(ipoib::RequestId request, const Gid& destination) 
     if (!is_current(ticket)) return;
     at_sa_.erase(ticket.request);
     if (!reply) return void(paths_.emplace_back(ticket.request, to_failure(reply.error())));
-    resources_->acquire(*reply, [this, ticket, path = *reply,
-                                 owner = resources_](const Result<ipoib::AddressHandle>& handle) {
-      if (!is_current(ticket)) return handle ? owner->release(*handle) : void();
-      paths_.emplace_back(ticket.request,
-                          handle ? ipoib::PathResult{ipoib::ResolvedPath{path, *handle}}
-                                 : to_failure(handle.error()));
-    });
+    data_path_->resources().acquire(
+        *reply, [this, ticket, path = *reply,
+                 owner = &data_path_->resources()](const Result<ipoib::AddressHandle>& handle) {
+          if (!is_current(ticket)) return handle ? owner->release(*handle) : void();
+          paths_.emplace_back(ticket.request,
+                              handle ? ipoib::PathResult{ipoib::ResolvedPath{path, *handle}}
+                                     : to_failure(handle.error()));
+        });
   };
-  at_sa_[request] = engine_.submit(mad::sa::path(gid_, destination, pkey_), on_answer, kSaOptions);
+  at_sa_[request] = engine_.submit(mad::sa::path(gid_, destination, data_path_->pkey()->key),
+                                   on_answer, kSaOptions);
 }
 
 void FabricLink::join(ipoib::RequestId request, const ipoib::JoinRequest& join) {
@@ -95,7 +94,7 @@ void FabricLink::join(ipoib::RequestId request, const ipoib::JoinRequest& join) 
     on_joined(ticket, join, {reply->path(), reply->qkey});
   };
   // Linux asks with the membership bit set, on a limited member too.
-  const PKey pkey = as_full_member(pkey_);
+  const PKey pkey = as_full_member(data_path_->pkey()->key);
   at_sa_[request] =
       engine_.submit(join.like ? mad::sa::join_or_create(join.mgid, gid_, pkey, to_mad(join.state),
                                                          join.like->qkey, join.like->path)
@@ -122,7 +121,7 @@ void FabricLink::on_joined(const Ticket& ticket, const ipoib::JoinRequest& join,
       [=, this](const Status& status) {
         if (!is_current(ticket)) return;
         if (status) {
-          if (new_qkey) data_path_->addresses().set_qkey(qkey);
+          if (new_qkey) data_path_->resources().addresses().set_qkey(qkey);
           return finish_join(ticket, membership);
         }
         if (new_qkey) qkey_.reset();
@@ -132,13 +131,14 @@ void FabricLink::on_joined(const Ticket& ticket, const ipoib::JoinRequest& join,
 }
 
 void FabricLink::finish_join(const Ticket& ticket, ipoib::Membership membership) {
-  resources_->acquire(membership.path, [this, ticket, membership, owner = resources_](
-                                           const Result<ipoib::AddressHandle>& handle) mutable {
-    if (!is_current(ticket)) return handle ? owner->release(*handle) : void();
-    if (!handle) return void(joins_.emplace_back(ticket.request, to_failure(handle.error())));
-    membership.handle = *handle;
-    joins_.emplace_back(ticket.request, membership);
-  });
+  data_path_->resources().acquire(
+      membership.path, [this, ticket, membership, owner = &data_path_->resources()](
+                           const Result<ipoib::AddressHandle>& handle) mutable {
+        if (!is_current(ticket)) return handle ? owner->release(*handle) : void();
+        if (!handle) return void(joins_.emplace_back(ticket.request, to_failure(handle.error())));
+        membership.handle = *handle;
+        joins_.emplace_back(ticket.request, membership);
+      });
 }
 
 void FabricLink::stop_receiving(const Gid& mgid) {
@@ -157,20 +157,24 @@ void FabricLink::submit_cleanup(mad::Query<std::monostate> query) {
 }
 
 ipoib::Route FabricLink::route(ipoib::AddressHandle handle, Qpn qpn) {
-  return resources_->route(handle, qpn);
+  return data_path_->resources().route(handle, qpn);
 }
 
-void FabricLink::release(ipoib::AddressHandle handle) { resources_->release(handle); }
+void FabricLink::release(ipoib::AddressHandle handle) { data_path_->resources().release(handle); }
 
 bool FabricLink::send(ipoib::Route route, ipoib::EtherType type, ByteView payload,
                       bool for_application) {
-  if (data_path_->control_qp().send_copy(route, raw(type), payload) != TxQp::Outcome::kSent) {
-    return false;
+  const std::uint32_t length = for_application ? ipoib::kEthernetHeaderSize + payload.size() : 0;
+  const bool sent = data_path_->send_control(route, raw(type), payload, length);
+  if (sent && !for_application) port_.snapshot.counted.service[Stat::kTxControl].add();
+  congested_ |= !sent;
+  return sent;
+}
+
+void FabricLink::answer(const ipoib::Waiter& waiter, std::optional<ipoib::Drop> refusal) {
+  if (waiter.queue < port_.run.tx_queues) {
+    port_.queues.tx[waiter.queue]->post_answer({waiter.destination, refusal});
   }
-  Counters& counters = port_.snapshot.counted.service;
-  counters[for_application ? Stat::kTxPackets : Stat::kTxControl].add();
-  if (for_application) counters[Stat::kTxBytes].add(ipoib::kEthernetHeaderSize + payload.size());
-  return true;
 }
 
 void FabricLink::count(ipoib::Drop reason) { port_.snapshot.counted.service.drop_outbound(reason); }

@@ -4,7 +4,7 @@
 #include <deque>
 #include <set>
 
-#include "fabric/send_resources.hpp"
+#include "data_path.hpp"
 #include "ibpmd/ipoib/control/interface.hpp"
 #include "ibpmd/mad/engine.hpp"
 
@@ -16,7 +16,7 @@ class FabricLink final : public ipoib::Link {
       : port_{port}, engine_{engine}, commands_{commands} {}
 
   // Call these before the interface attaches, and after it has detached.
-  void connect(DataPath& path, SendResources& resources, const Gid& gid, PKey pkey);
+  void connect(DataPath& data_path, const Gid& gid);
   void disconnect();
 
   // Gives the interface the results that are ready.
@@ -24,6 +24,10 @@ class FabricLink final : public ipoib::Link {
   // Asks the SA for something whose outcome does not matter, but that a stop should wait for.
   void submit_cleanup(mad::Query<std::monostate> query);
   [[nodiscard]] bool has_cleanup_pending() const noexcept { return cleanups_ != 0; }
+
+  // Whether the send queue has been full since the last call.
+  [[nodiscard]] bool take_congested() noexcept { return std::exchange(congested_, false); }
+  [[nodiscard]] bool is_congested() const noexcept { return congested_; }
 
   void resolve_path(ipoib::RequestId request, const Gid& destination) override;
   void join(ipoib::RequestId request, const ipoib::JoinRequest& join) override;
@@ -34,7 +38,7 @@ class FabricLink final : public ipoib::Link {
   [[nodiscard]] bool send(ipoib::Route route, ipoib::EtherType type, ByteView payload,
                           bool for_application) override;
   void count(ipoib::Drop reason) override;
-  void answer(const ipoib::Waiter&, std::optional<ipoib::Drop>) override {}
+  void answer(const ipoib::Waiter& waiter, std::optional<ipoib::Drop> refusal) override;
   void notice(ipoib::Severity severity, std::string_view text) override;
 
  private:
@@ -53,9 +57,8 @@ class FabricLink final : public ipoib::Link {
   mad::Engine& engine_;
   CommandThread& commands_;
   DataPath* data_path_ = nullptr;
-  SendResources* resources_ = nullptr;
   Gid gid_;
-  PKey pkey_{};
+  bool congested_ = false;
   std::uint64_t connection_ = 0;
   unsigned cleanups_ = 0;
 

@@ -7,7 +7,8 @@ namespace {
 
 constexpr std::array kTraps{mad::Trap::kGroupCreated, mad::Trap::kGroupDeleted};
 // From each ring in one step, so that a flood cannot keep the service from its timers.
-constexpr unsigned kRecordsInStep = 2048;
+constexpr unsigned kDatagramsInStep = 2048;
+constexpr unsigned kFramesInStep = 512;
 
 ipoib::Registry& process_registry() {
   static auto& registry = *new ipoib::Registry;  // Ports may outlive exit()'s destructors.
@@ -69,10 +70,6 @@ void Network::follow(const hca::OpenPort& port, DataPath* path, bool reregister,
                        attached_as_->active_mtu != status.active_mtu)) {
     detach(now);
   }
-  if (path != nullptr && data_path_ == nullptr) {
-    resources_ = std::make_shared<SendResources>(port_, *path, commands_);
-    data_path_ = path;
-  }
   if (!usable) return;
   if (!attached_as_) {
     attach(port, *path, now);
@@ -86,7 +83,7 @@ void Network::follow(const hca::OpenPort& port, DataPath* path, bool reregister,
 
 void Network::attach(const hca::OpenPort& port, DataPath& path, Instant now) {
   const hca::PortStatus& status = port.status;
-  link_.connect(path, *resources_, status.gid, path.pkey()->key);
+  link_.connect(path, status.gid);
   attached_as_ = status;
   interface_->attach(
       {status.gid, status.lid, path.receive_qpn(), path.send_qpns(), status.active_mtu}, now);
@@ -112,69 +109,66 @@ void Network::detach(Instant now) {
 
 void Network::drop_data_path(Instant now) {
   detach(now);
-  own_address_.reset();
-  own_address_lid_ = {};
-  resources_.reset();
-  data_path_ = nullptr;
   stalled_ = false;
 }
 
-Instant Network::poll(Instant now, mad::UmadPort& mad, bool readable) {
+Instant Network::poll(Instant now, mad::UmadPort& mad, bool readable, DataPath* data_path) {
   if (readable || now >= engine_.next_deadline()) engine_.poll(now, mad);
   link_.report_to(*interface_, now);
-  if (data_path_ != nullptr) take_from_lcores(now);
+  if (data_path != nullptr) {
+    take_datagrams(*data_path, now);
+    take_frames(now);
+  }
   const Instant interface_due = interface_->poll(now);
-  if (data_path_ != nullptr) {
-    resources_->poll(now);
-    watch(now);
+  if (data_path != nullptr) {
+    data_path->resources().poll(now);
+    watch(*data_path, now);
   }
   if (now >= engine_.next_deadline()) engine_.poll(now, mad);
   return std::min(interface_due, engine_.next_deadline());
 }
 
-void Network::take_from_lcores(Instant now) {
+void Network::take_datagrams(DataPath& data_path, Instant now) {
   ExceptionRing::Record record;
-  ExceptionRing& control = data_path_->poller().control_datagrams();
-  for (unsigned count = 0; count < kRecordsInStep && control.pop(record); ++count) {
+  ExceptionRing& ring = data_path.rx_qp().exceptions();
+  for (unsigned count = 0; count < kDatagramsInStep && ring.pop(record); ++count) {
     if (attached_as_) interface_->on_control(record.view(), record.arrival, now);
   }
-  for (ExceptionRing& ring : data_path_->exception_rings()) {
-    for (unsigned count = 0; count < kRecordsInStep && ring.pop(record); ++count) {
-      interface_->on_outbound(record.view(), now);
+}
+
+// What cannot go now stays in the queues' rings, where it pushes back and is not dropped.
+void Network::take_frames(Instant now) {
+  if (!interface_->broadcast_group() && !port_.snapshot.link_given_up) return;
+  if (link_.take_congested()) (void)interface_->poll(now);
+  ExceptionRing::Record record;
+  for (std::uint16_t queue = 0; queue < port_.run.tx_queues; ++queue) {
+    ExceptionRing& ring = port_.queues.tx[queue]->exceptions;
+    for (unsigned count = 0; count < kFramesInStep && !link_.is_congested() && ring.pop(record);
+         ++count) {
+      if (record.is_question()) {
+        interface_->on_waiting({record.question.destination, queue}, record.bytes.data(),
+                               record.question.frame_length, now);
+      } else {
+        interface_->on_outbound(record.view(), now);
+      }
     }
   }
 }
 
-void Network::acquire_own_address() {
-  const Lid lid = attached_as_->lid;
-  if (std::exchange(own_address_lid_, lid) == lid) return;
-  const auto replace_with = [this](std::optional<ipoib::AddressHandle> handle) {
-    if (const auto old = std::exchange(own_address_, handle)) resources_->release(*old);
-  };
-  replace_with(std::nullopt);
-  resources_->acquire({.dgid = attached_as_->gid, .dlid = lid},
-                      [this, replace_with](const Result<ipoib::AddressHandle>& handle) {
-                        if (handle) return replace_with(*handle);
-                        own_address_lid_ = {};
-                      });
-}
-
-void Network::watch(Instant now) {
+void Network::watch(DataPath& data_path, Instant now) {
   if (!attached_as_ || !interface_->broadcast_group()) return watchdog_.reset();
-  if (!watchdog_)
-    watchdog_.emplace(port_.devargs.watchdog, is_full_member(data_path_->pkey()->key));
+  if (!watchdog_) watchdog_.emplace(port_.devargs.watchdog, is_full_member(data_path.pkey()->key));
   if (!watchdog_->is_due(now)) return;
-  acquire_own_address();
-
-  TxQp& sender = data_path_->control_qp();
-  const RxQp& poller = data_path_->poller();
-  const TxQp::Progress sends = sender.reclaim();
-  Watchdog::Observation seen{.receives = poller.completions(),
-                             .service_posted = sends.posted,
-                             .service_completed = sends.completed};
+  const auto to_self = data_path.resources().route_to_self(*attached_as_, data_path.receive_qpn());
+  const std::optional<TxQp::Progress> sends = data_path.control_progress();
+  if (!sends) return;
+  const RxQp& rx_qp = data_path.rx_qp();
+  Watchdog::Observation seen{.receives = rx_qp.completions(),
+                             .service_posted = sends->posted,
+                             .service_completed = sends->completed};
   using Role = RxQp::Role;
-  for (const Role role : {Role::kApplication, Role::kService, Role::kStandIn}) {
-    seen.polls += poller.polls(role);
+  for (const Role role : {Role::kApplication, Role::kPoller, Role::kStandIn}) {
+    seen.polls += rx_qp.polls(role);
   }
   for (const Counters& queue : port_.snapshot.counted.tx) {
     seen.refused_bursts += queue[Stat::kTxQueueFull].get();
@@ -182,10 +176,9 @@ void Network::watch(Instant now) {
   }
   const Watchdog::Verdict verdict = watchdog_->check(seen, now);
   stalled_ = verdict == Watchdog::Verdict::kStalled;
-  if (verdict != Watchdog::Verdict::kSendProbe || !own_address_) return;
-  const auto token = std::bit_cast<std::array<std::uint8_t, 8>>(data_path_->probe_token());
-  if (sender.send_copy(resources_->route(*own_address_, data_path_->receive_qpn()),
-                       hca::kExperimentalEtherType, token) == TxQp::Outcome::kSent) {
+  if (verdict != Watchdog::Verdict::kSendProbe || !to_self) return;
+  const auto token = std::bit_cast<std::array<std::uint8_t, 8>>(data_path.probe_token());
+  if (data_path.send_control(*to_self, hca::kExperimentalEtherType, token, 0)) {
     watchdog_->on_probe_sent();
   }
 }

@@ -27,7 +27,7 @@ class Network {
   void drop_data_path(Instant now);
 
   // Does what is due, and returns when to call again. `readable`: a MAD is waiting.
-  Instant poll(Instant now, mad::UmadPort& mad, bool readable);
+  Instant poll(Instant now, mad::UmadPort& mad, bool readable, DataPath* data_path);
   [[nodiscard]] bool is_stalled() const noexcept { return stalled_; }
   [[nodiscard]] bool has_cleanup_pending() const noexcept { return link_.has_cleanup_pending(); }
 
@@ -38,9 +38,9 @@ class Network {
   void attach(const hca::OpenPort& port, DataPath& path, Instant now);
   void detach(Instant now);
   void on_subnet_change(const hca::OpenPort& port);
-  void take_from_lcores(Instant now);
-  void acquire_own_address();
-  void watch(Instant now);
+  void take_datagrams(DataPath& data_path, Instant now);
+  void take_frames(Instant now);
+  void watch(DataPath& data_path, Instant now);
 
   PortState& port_;
   CommandThread& commands_;
@@ -52,14 +52,10 @@ class Network {
   bool all_multicast_ = false;
   std::vector<ipoib::Mac> multicast_macs_;
 
-  DataPath* data_path_ = nullptr;
-  std::shared_ptr<SendResources> resources_;
   std::optional<hca::PortStatus> attached_as_;
   bool subscribed_ = false;
 
   std::optional<Watchdog> watchdog_;
-  std::optional<ipoib::AddressHandle> own_address_;
-  Lid own_address_lid_{};
   bool stalled_ = false;
 };
 

@@ -54,7 +54,7 @@ void SendResources::acquire(const Path& path, Acquired done) {
           self->free_indices_.push_back(index);
           return done(view.error());
         }
-        self->data_path_.addresses().set(index, *view);
+        self->addresses_.set(index, *view);
         self->handles_[index] = {self->by_path_.emplace(key, index), 1};
         done(ipoib::AddressHandle{index});
       });
@@ -67,11 +67,26 @@ void SendResources::release(ipoib::AddressHandle handle) {
   retired_.push_back({Clock::now(), false, index});
 }
 
+std::optional<ipoib::Route> SendResources::route_to_self(const hca::PortStatus& port, Qpn qpn) {
+  const auto replace_with = [this](std::optional<ipoib::AddressHandle> handle) {
+    if (const auto old = std::exchange(own_address_, handle)) release(*old);
+  };
+  if (std::exchange(own_lid_, port.lid) != port.lid) {
+    replace_with(std::nullopt);
+    acquire({.dgid = port.gid, .dlid = port.lid},
+            [this, replace_with](const Result<ipoib::AddressHandle>& handle) {
+              if (handle) return replace_with(*handle);
+              own_lid_ = {};
+            });
+  }
+  return own_address_ ? std::optional{route(*own_address_, qpn)} : std::nullopt;
+}
+
 void SendResources::poll(Instant now) {
   register_missed_memory();
-  const std::uint32_t generation = data_path_.regions().generation();
+  const std::uint32_t generation = regions_.generation();
   if (std::exchange(regions_generation_, generation) != generation) {
-    for (const std::uint32_t slot : data_path_.regions().take_forgotten()) {
+    for (const std::uint32_t slot : regions_.take_forgotten()) {
       retired_.push_back({now, true, slot});
     }
   }
@@ -79,7 +94,7 @@ void SendResources::poll(Instant now) {
 }
 
 void SendResources::register_missed_memory() {
-  const auto reservation = data_path_.regions().reserve_missed();
+  const auto reservation = regions_.reserve_missed();
   if (!reservation) return;
   const std::uint32_t slot = reservation->slot;
   const Extent extent = whole_pages_of(reservation->extent);
@@ -91,7 +106,7 @@ void SendResources::register_missed_memory() {
         if (!lkey) {
           log(Level::kWarning, self->port_.name, "packets are copied: {}", lkey.error().message);
         }
-        self->data_path_.regions().publish(slot, lkey ? std::optional{*lkey} : std::nullopt);
+        self->regions_.publish(slot, lkey ? std::optional{*lkey} : std::nullopt);
         --self->regions_generation_;  // The memory may have gone meanwhile, so look again.
       },
       time_to_pin(extent.size));
@@ -120,7 +135,7 @@ void SendResources::destroy(const Retired& retired) {
   if (retired.is_region) {
     commands_.run("deregistering memory",
                   [=](hca::Adapter& adapter) { adapter.remove_region(index); });
-    data_path_.regions().release(index);
+    regions_.release(index);
   } else {
     commands_.run("destroying an address handle",
                   [=](hca::Adapter& adapter) { adapter.remove_address(index); });

@@ -5,8 +5,8 @@
 #include <functional>
 #include <map>
 
-#include "data_path.hpp"
 #include "hca/command_thread.hpp"
+#include "port_state.hpp"
 
 namespace ibpmd::driver {
 
@@ -18,15 +18,22 @@ class SendResources : public std::enable_shared_from_this<SendResources> {
  public:
   using Acquired = std::function<void(Result<ipoib::AddressHandle>)>;
 
-  SendResources(PortState& port, DataPath& path, CommandThread& commands)
-      : port_{port}, data_path_{path}, commands_{commands} {}
+  SendResources(PortState& port, CommandThread& commands, hca::Access access)
+      : port_{port}, commands_{commands}, addresses_{access} {}
+
+  // What bursts read.
+  [[nodiscard]] hca::Addresses& addresses() noexcept { return addresses_; }
+  [[nodiscard]] RegionTable& regions() noexcept { return regions_; }
 
   // Gives one reference to the handle for a path: at once if there is one, else after a command.
   void acquire(const Path& path, Acquired done);
   void release(ipoib::AddressHandle handle);
   [[nodiscard]] ipoib::Route route(ipoib::AddressHandle handle, Qpn qpn) const noexcept {
-    return data_path_.addresses().route(static_cast<std::uint32_t>(handle), qpn);
+    return addresses_.route(static_cast<std::uint32_t>(handle), qpn);
   }
+
+  // For the watchdog. Nothing until there is a handle, which the first call asks for.
+  [[nodiscard]] std::optional<ipoib::Route> route_to_self(const hca::PortStatus& port, Qpn qpn);
 
   // Registers memory that a send has missed, and destroys what no send can still be using.
   void poll(Instant now);
@@ -50,8 +57,11 @@ class SendResources : public std::enable_shared_from_this<SendResources> {
   void destroy(const Retired& retired);
 
   PortState& port_;
-  DataPath& data_path_;
   CommandThread& commands_;
+  hca::Addresses addresses_;
+  RegionTable regions_;
+  std::optional<ipoib::AddressHandle> own_address_;
+  Lid own_lid_{};
   std::multimap<Key, std::uint32_t> by_path_;
   std::vector<Handle> handles_;
   std::vector<std::uint32_t> free_indices_;

@@ -107,12 +107,10 @@ void Adapter::choose_access(const QueuePlan& plan, BuiltQueues& built) {
   }
 }
 
-bool Adapter::destroy_queues(std::shared_ptr<void> buffers, bool suspect) noexcept {
+bool Adapter::destroy_queues(bool suspect) noexcept {
   queues_.reset();
   // A failed mlx5 reports success for a destroy that never reached it, but fails a query.
-  if (!suspect && refused_destroys == 0 && answers()) return true;
-  buffers_ = std::move(buffers);
-  return false;
+  return !suspect && refused_destroys == 0 && answers();
 }
 
 bool Adapter::answers() noexcept {
@@ -124,7 +122,6 @@ void Adapter::close_device() noexcept {
   queues_.reset();
   device_.reset();
   refused_destroys = 0;
-  buffers_.reset();
 }
 
 PortReading Adapter::query(bool with_pkeys) {

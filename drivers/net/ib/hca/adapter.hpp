@@ -53,9 +53,9 @@ class Adapter {
   [[nodiscard]] OpenPort open(const PortChoice& choice, bool wants_reports);
   [[nodiscard]] BuiltQueues build_queues(const QueuePlan& plan);
 
-  // Keeps `buffers` until the adapter can no longer reach them. False if that takes close_device(),
-  // because the adapter is suspect or has refused to let go of something.
-  [[nodiscard]] bool destroy_queues(std::shared_ptr<void> buffers, bool suspect) noexcept;
+  // False if the adapter may reach their buffers until close_device(), because it is suspect or has
+  // refused to let go of something.
+  [[nodiscard]] bool destroy_queues(bool suspect) noexcept;
   void close_device() noexcept;
   // Apart, because this can hang on a slow peer when the adapter itself is well.
   void close_mad() noexcept { mad_.reset(); }
@@ -95,7 +95,6 @@ class Adapter {
   std::optional<Guids> guids_;
   // They die in the reverse order, also when the port has long been closed.
   std::unique_ptr<mad::UmadPort> mad_;
-  std::shared_ptr<void> buffers_;
   std::optional<Device> device_;
   std::unique_ptr<Queues> queues_;
 };

@@ -219,6 +219,9 @@ class Mlx5SendRing {
     return completed_;
   }
 
+  // What completed() last returned.
+  [[nodiscard]] std::uint32_t seen_completed() const noexcept { return completed_; }
+
  private:
   [[nodiscard]] std::uint8_t* block(std::uint32_t number) const noexcept {
     return blocks_ + std::size_t{number & block_mask_} * MLX5_SEND_WQE_BB;
@@ -243,11 +246,11 @@ class Mlx5SendRing {
   std::uint32_t completed_ = 0;
 };
 
-// Entries complete in order, and each is posted again as soon as it has. So one number gives the
-// place in both the work queue and the CQ, whose size is a multiple of it.
+// WQEs complete in order, so one number gives the place in both the work queue and the CQ, whose
+// size is a multiple of it.
 class Mlx5ReceiveRing {
  public:
-  // Completions are read where the adapter writes them, so only before repost().
+  // Completions are read where the adapter writes them, so only before consume().
   static constexpr bool kCopiesCompletions = false;
 
   // Those of a batch.
@@ -316,7 +319,7 @@ class Mlx5ReceiveRing {
     }
   }
 
-  // For the first filling: the next `count` entries, which have never been posted.
+  // The next `count` WQEs to post, which must be vacant and not reach past the ring's end.
   [[nodiscard]] Batch vacant(unsigned count) const noexcept {
     Batch batch;
     batch.size = count;
@@ -359,10 +362,14 @@ class Mlx5ReceiveRing {
     return batch;
   }
 
-  // Frees the batch's completions before it posts the entries again, so the CQ cannot overrun.
-  void repost(const Batch& batch) noexcept {
+  // Frees the batch's CQEs. Do so before its WQEs are posted again, so that the CQ cannot overrun.
+  void consume(const Batch& batch) noexcept {
     consumed_ += batch.size;
     mlx5::write_record(*cq_record_, consumed_ & 0xffffff);
+  }
+  // While no other WQE is vacant.
+  void repost(const Batch& batch) noexcept {
+    consume(batch);
     post(batch);
   }
 

@@ -149,6 +149,8 @@ class VerbsSendRing {
     return completed_;
   }
 
+  [[nodiscard]] std::uint32_t seen_completed() const noexcept { return completed_; }
+
  private:
   void submit(bool signal) noexcept {
     ibv_send_wr& last = requests_[std::exchange(waiting_, 0) - 1].work;
@@ -278,6 +280,7 @@ class VerbsReceiveRing {
     return vacant(count);
   }
 
+  void consume(const Batch&) noexcept {}
   void repost(const Batch& batch) noexcept { post(batch); }
 
  private:

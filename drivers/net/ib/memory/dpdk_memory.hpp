@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <span>
 #include <type_traits>
 
 #include "compat/dpdk.hpp"
@@ -57,6 +58,20 @@ using SpscRing = std::unique_ptr<rte_ring, DpdkFree>;
   SpscRing ring{static_cast<rte_ring*>(allocate_near(node, size))};
   rte_ring_init(ring.get(), "net_ib", capacity, RING_F_SP_ENQ | RING_F_SC_DEQ | RING_F_EXACT_SZ);
   return ring;
+}
+
+// For any thread. rte_ring_count() reads without atomics, and in the other order.
+[[nodiscard]] inline std::uint32_t entries_in(const rte_ring& ring) noexcept {
+  const auto* const taken = reinterpret_cast<const volatile std::uint32_t*>(&ring.cons.tail);
+  const auto* const given = reinterpret_cast<const volatile std::uint32_t*>(&ring.prod.tail);
+  const std::uint32_t before = __atomic_load_n(taken, __ATOMIC_ACQUIRE);
+  return std::min(__atomic_load_n(given, __ATOMIC_RELAXED) - before, ring.capacity);
+}
+
+// All or none. They are not reset.
+[[nodiscard, gnu::noinline]] inline bool allocate_mbufs(rte_mempool* pool,
+                                                        std::span<rte_mbuf*> mbufs) noexcept {
+  return rte_mempool_get_bulk(pool, reinterpret_cast<void**>(mbufs.data()), mbufs.size()) == 0;
 }
 
 }  // namespace ibpmd::driver

@@ -26,6 +26,14 @@ Extent extent_at(const void* start, std::size_t size) {
   return {reinterpret_cast<std::uintptr_t>(start), size};
 }
 
+// The buffer that an mbuf will have once it is free. One in use may be attached to another for now.
+const void* home_of(rte_mbuf* mbuf) {
+  const void* const in_place = rte_mbuf_buf_addr(mbuf, mbuf->pool);
+  const void* const buffer = mbuf->buf_addr;
+  return buffer == in_place || RTE_MBUF_DIRECT(mbuf) || has_pinned_buffers(mbuf->pool) ? buffer
+                                                                                       : in_place;
+}
+
 std::vector<Extent> chunks_of(const rte_mempool* pool) {
   std::vector<Extent> chunks;
   const rte_mempool_memhdr* chunk = nullptr;
@@ -48,14 +56,27 @@ std::optional<Extent> heap_pages_around(const void* address) {
 
 }  // namespace
 
+bool has_buffers_in_place(rte_mempool* pool) noexcept {
+  if (has_pinned_buffers(pool)) return false;
+  bool in_place = true;
+  rte_mempool_obj_iter(
+      pool,
+      [](rte_mempool* own, void* result, void* object, unsigned) {
+        auto* mbuf = static_cast<rte_mbuf*>(object);
+        if (home_of(mbuf) != rte_mbuf_buf_addr(mbuf, own)) *static_cast<bool*>(result) = false;
+      },
+      &in_place);
+  return in_place;
+}
+
 std::vector<Extent> data_extents_of(rte_mempool* pool) {
-  if (!has_pinned_buffers(pool)) return chunks_of(pool);
+  if (has_buffers_in_place(pool)) return chunks_of(pool);
   std::vector<Extent> buffers(pool->populated_size);
   rte_mempool_obj_iter(
       pool,
-      [](rte_mempool*, void* list, void* object, unsigned index) {
-        const auto* mbuf = static_cast<const rte_mbuf*>(object);
-        static_cast<Extent*>(list)[index] = extent_at(mbuf->buf_addr, mbuf->buf_len);
+      [](rte_mempool* own, void* list, void* object, unsigned index) {
+        static_cast<Extent*>(list)[index] =
+            extent_at(home_of(static_cast<rte_mbuf*>(object)), rte_pktmbuf_data_room_size(own));
       },
       buffers.data());
   return merged(std::move(buffers));

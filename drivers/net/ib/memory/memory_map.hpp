@@ -14,6 +14,8 @@ namespace ibpmd::driver {
   return (rte_pktmbuf_priv_flags(pool) & RTE_PKTMBUF_POOL_F_PINNED_EXT_BUF) != 0;
 }
 
+// Whether each buffer lies just after its mbuf: none is pinned elsewhere, or moved by the program.
+[[nodiscard]] bool has_buffers_in_place(rte_mempool* pool) noexcept;
 // Where a pool's packet data lies, in as few extents as possible.
 [[nodiscard]] std::vector<Extent> data_extents_of(rte_mempool* pool);
 

@@ -56,10 +56,13 @@ bool depends_on(rte_mbuf* segment, const rte_mempool* pool) {
          (RTE_MBUF_CLONED(segment) && rte_mbuf_from_indirect(segment)->pool == pool);
 }
 
+bool is_for_any_thread(const rte_mempool* pool) {
+  return std::string_view{rte_mempool_get_ops(pool->ops_index)->name} == "ring_mp_mc";
+}
+
 }  // namespace
 
-Quarantine::Quarantine(std::size_t mbufs) {
-  segments_.reserve(mbufs);
+Quarantine::Quarantine() {
   if (rte_mempool_event_callback_register(on_pool_event, nullptr) != 0 && rte_errno != EEXIST) {
     fail(rte_errno, "cannot subscribe to mempool events: {}", errno_text(rte_errno));
   }
@@ -69,18 +72,40 @@ Quarantine::Quarantine(std::size_t mbufs) {
 
 Quarantine::~Quarantine() {
   const std::lock_guard lock{quarantine_mutex()};
+  free_segments(false);
+  std::erase(all_quarantines(), this);
+}
+
+void Quarantine::release() noexcept {
+  const std::lock_guard lock{quarantine_mutex()};
+  free_segments(true);
+}
+
+void Quarantine::free_segments(bool into_any_pool) noexcept {
   while (!dpdk_has_ended && !segments_.empty()) {
     rte_mbuf* const segment = segments_.back();
     segments_.pop_back();
-    rte_pktmbuf_free_seg(segment);
+    const rte_mbuf* const direct =
+        RTE_MBUF_CLONED(segment) ? rte_mbuf_from_indirect(segment) : segment;
+    if (into_any_pool || (is_for_any_thread(segment->pool) && is_for_any_thread(direct->pool))) {
+      rte_pktmbuf_free_seg(segment);
+    }
   }
-  std::erase(all_quarantines(), this);
   kept_zones_.clear();
 }
 
 void Quarantine::add(rte_mbuf* chain) noexcept {
   const std::lock_guard lock{quarantine_mutex()};
-  for (; chain != nullptr; chain = chain->next) segments_.push_back(chain);
+  try {
+    for (; chain != nullptr; chain = chain->next) segments_.push_back(chain);
+  } catch (const std::bad_alloc&) {
+    return;
+  }
+}
+
+std::size_t Quarantine::size() const noexcept {
+  const std::lock_guard lock{quarantine_mutex()};
+  return segments_.size();
 }
 
 void Quarantine::on_pool_event(rte_mempool_event event, rte_mempool* pool, void*) noexcept {

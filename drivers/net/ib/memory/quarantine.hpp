@@ -1,4 +1,4 @@
-// Mbufs that have left their ring slots, but that the adapter may still read or write.
+// The mbufs of a stopped port that a wedged adapter may still read or write.
 #pragma once
 
 #include <memory>
@@ -8,23 +8,26 @@
 
 namespace ibpmd::driver {
 
-// Its destruction sends the mbufs home, so it is given to the command that stops the adapter from
-// using them. On a wedged adapter that may be after the port, the pool and DPDK itself have gone:
+// The adapter may answer only after the port, the pool and DPDK itself have gone:
 //  - If the pool is freed first, its memory stays reserved until then, so nothing else gets it.
 //  - After rte_eal_cleanup() nothing is freed, and no DPDK memory is touched.
 class Quarantine {
  public:
-  // With room for that many mbufs, so that add() cannot fail.
-  explicit Quarantine(std::size_t mbufs);
+  Quarantine();
   Quarantine(const Quarantine&) = delete;
+  // It may run on the command thread, so it frees only into pools that any thread may use.
   ~Quarantine();
 
-  // Takes every segment of the chain, which may be null.
+  // Takes every segment of the chain. Without memory for that, they are never freed.
   void add(rte_mbuf* chain) noexcept;
+  // For the application's thread, once the adapter has let go: frees into any pool.
+  void release() noexcept;
+  [[nodiscard]] std::size_t size() const noexcept;
 
  private:
   using KeptZones = std::vector<std::shared_ptr<const rte_memzone>>;
 
+  void free_segments(bool into_any_pool) noexcept;
   static void on_pool_event(rte_mempool_event event, rte_mempool* pool, void* unused) noexcept;
   [[nodiscard]] static KeptZones keep_memory_of(rte_mempool* pool);
 

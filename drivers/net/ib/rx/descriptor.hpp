@@ -1,6 +1,8 @@
 // How a datagram lies in an mbuf, and what is known of it, until it has become a frame.
 #pragma once
 
+#include <span>
+
 #include "compat/dpdk.hpp"
 #include "hca/rings.hpp"
 #include "ibpmd/ipoib/fast/fast_path.hpp"
@@ -28,7 +30,50 @@ inline constexpr std::uint32_t kCompletionExcess = kGrhSize - ipoib::kFrameLead;
   return rte_pktmbuf_data_room_size(pool) - RTE_PKTMBUF_HEADROOM;
 }
 
-// From an mbuf to its buffer, unless that is pinned. It saves reading the mbuf.
+// The longest IP packet that one mbuf holds, and how many mbufs hold a completion's length.
+[[nodiscard]] inline std::uint32_t mtu_of_one_mbuf(rte_mempool* pool) noexcept {
+  return first_room_of(pool) - kGrhSize - ipoib::kIpoibHeaderSize;
+}
+[[nodiscard]] inline unsigned mbufs_to_hold(std::uint32_t length, rte_mempool* pool) noexcept {
+  const std::uint32_t rest = length - std::min(length, first_room_of(pool));
+  return rest == 0 ? 1 : 2 + (rest - 1) / later_room_of(pool);
+}
+// With less, the headers that translation reads might not lie in a packet's first segment.
+inline constexpr std::uint16_t kSmallestBuffer = 1024;
+inline constexpr unsigned kLongestChain = 5;
+static_assert(kLongestChain * kSmallestBuffer >= kGrhSize + bytes_in(Mtu::k4096));
+
+// Makes a packet of mbufs_to_hold() mbufs that come from their pool.
+inline rte_mbuf* link_chain(std::span<rte_mbuf* const> mbufs, std::uint32_t length,
+                            std::uint16_t port_id) noexcept {
+  rte_mbuf* const first = mbufs.front();
+  std::uint32_t rest = length - std::min(length, first_room_of(first->pool));
+  first->data_off = kFrameOffset;
+  first->data_len = length - rest - kCompletionExcess;
+  first->pkt_len = length - kCompletionExcess;
+  first->nb_segs = mbufs.size();
+  for (std::size_t index = 1; index < mbufs.size(); ++index) {
+    rte_mbuf* const segment = mbufs[index - 1]->next = mbufs[index];
+    rte_pktmbuf_reset(segment);
+    segment->port = port_id;
+    segment->pkt_len = segment->data_len = std::min(rest, later_room_of(first->pool));
+    rest -= segment->data_len;
+  }
+  return first;
+}
+
+// Gives `use` each mbuf, as it would come from its pool.
+template <class Use>
+void unlink_chain(rte_mbuf* chain, const Use& use) noexcept {
+  while (chain != nullptr) {
+    rte_mbuf* const mbuf = std::exchange(chain, chain->next);
+    mbuf->next = nullptr;
+    mbuf->nb_segs = 1;
+    use(mbuf);
+  }
+}
+
+// From an mbuf to its buffer, unless that is pinned or moved. It saves reading the mbuf.
 [[nodiscard]] inline std::size_t buffer_offset_of(rte_mempool* pool) noexcept {
   return sizeof(rte_mbuf) + rte_pktmbuf_priv_size(pool);
 }
@@ -71,6 +116,13 @@ struct alignas(16) RxDescriptor {
   }
   [[nodiscard, gnu::always_inline]] Rss::Hash rss() const noexcept {
     return {hash, status / kHashed & 1};
+  }
+
+  // For a datagram that was received just after its mbuf, whose buffer the program may have moved.
+  void follow_buffer(std::size_t buffer_offset) const noexcept {
+    const std::uint8_t* const received = byte_at(mbuf, buffer_offset + kPostOffset);
+    std::uint8_t* const wanted = datagram_in(mbuf) - kGrhSize;
+    if (wanted != received) std::memmove(wanted, received, status & kLength);
   }
 
   // The mbuf, for freeing. DPDK's debug builds check its lengths, which only a chain has yet.

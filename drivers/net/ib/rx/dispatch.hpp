@@ -1,8 +1,10 @@
-// The poller's second half: puts datagrams into the rings of the queues that RSS picks.
+// Puts datagrams into the rings of the queues that RSS picks.
 #pragma once
 
+#include "counters.hpp"
 #include "hca/rings.hpp"
-#include "queues.hpp"
+#include "rx/buffers.hpp"
+#include "rx/rings.hpp"
 #include "rx/rss.hpp"
 
 namespace ibpmd::driver {
@@ -11,11 +13,12 @@ namespace ibpmd::driver {
 // a time.
 class Dispatcher {
  public:
-  Dispatcher(std::span<const std::unique_ptr<RxQueue>> queues, const Rss& rss, Counters& counters,
-             Simd simd) noexcept
-      : queues_{queues}, rss_{rss}, counters_{counters}, simd_{simd} {}
+  Dispatcher(std::span<RxRings* const> queues, RxBuffers& buffers, const Rss& rss,
+             Counters& counters) noexcept
+      : queue_count_{queues.size()}, buffers_{buffers}, rss_{rss}, counters_{counters} {
+    std::ranges::copy(queues, queues_.begin());
+  }
 
-  [[nodiscard]] bool has_one_queue() const noexcept { return queues_.size() == 1; }
   [[nodiscard]] const Rss& rss() const noexcept { return rss_; }
 
   // `contiguous` is how much of the completion's length is in the first mbuf.
@@ -50,17 +53,99 @@ class Dispatcher {
     add_two(2, shuffle<2, 6, 3, 7>(hashes, status));
   }
 
-  // Hands over what was added. A full ring loses its own packets, and holds up no other.
-  void deliver() noexcept;
+  // Takes back the buffers that the queues have given, and hands over what was added. A queue that
+  // is full loses its own packets, and holds up no other. `posted` is how many WQEs the QP has.
+  template <Simd Level>
+  [[gnu::always_inline]] void deliver(std::uint32_t posted) noexcept {
+    for (const RxRings* queue : std::span{queues_.data(), queue_count_}) {
+      if (entries_in(*queue->fill) != 0) buffers_.push_all(queue->fill.get());
+    }
+    const std::size_t count = std::exchange(count_, 0);
+    std::uint32_t available = posted + buffers_.spare_entries() + count;
+    std::uint64_t left = count == 64 ? ~std::uint64_t{0} : (std::uint64_t{1} << count) - 1;
+    // Appending to a list for each queue would make every store wait for the hash that picks it.
+    for (std::size_t queue = 0; left != 0; ++queue) {
+      const std::uint64_t packets = left & packets_for<Level>(queue, count);
+      left &= ~packets;
+      if (packets != 0) available -= enqueue(*queues_[queue], packets, available);
+    }
+  }
 
  private:
-  void enqueue(const RxQueue& queue, std::uint64_t packets) noexcept;
-  void lose(std::uint64_t packets, Stat reason) noexcept;
+  // A set of a batch's packets is a word.
+  static_assert(hca::kMaxBatch == 64);
 
-  const std::span<const std::unique_ptr<RxQueue>> queues_;
+  template <Simd Level>
+  [[nodiscard, gnu::always_inline]] std::uint64_t packets_for(std::uint8_t queue,
+                                                              std::size_t count) const noexcept {
+    std::uint64_t packets = 0;
+#ifdef IBPMD_X86_VECTORS
+    if constexpr (Level != Simd::kPortable) {
+#pragma GCC unroll 4
+      for (unsigned first = 0; first < hca::kMaxBatch; first += 16) {
+        const __m128i equal =
+            _mm_cmpeq_epi8(load<__m128i>(&queue_of_each_[first]), _mm_set1_epi8(queue));
+        packets |= std::uint64_t{static_cast<std::uint32_t>(_mm_movemask_epi8(equal))} << first;
+      }
+      return packets;
+    }
+#endif
+    constexpr std::uint64_t kEachByte = 0x0101'0101'0101'0101;
+    constexpr std::uint64_t kGatherInTopByte = 0x0102'0408'1020'4080;
+    for (unsigned first = 0; first < count; first += 8) {
+      // No byte has its top bit set, so adding 0x7f sets that in just those that are not zero.
+      const std::uint64_t differences =
+          load<std::uint64_t>(&queue_of_each_[first]) ^ queue * kEachByte;
+      const std::uint64_t equal = ~(differences + 0x7f * kEachByte) >> 7 & kEachByte;
+      packets |= equal * kGatherInTopByte >> 56 << first;
+    }
+    return packets;
+  }
+
+  // Returns how many the ring took.
+  [[gnu::always_inline]] unsigned enqueue(const RxRings& queue, std::uint64_t packets,
+                                          std::uint32_t available) noexcept {
+    if (!queue.started.load(std::memory_order_relaxed)) [[unlikely]] {
+      lose(packets, Stat::kRxQueueStopped);
+      return 0;
+    }
+    constexpr unsigned kShare = RxBuffers::kQueueShare;
+    const std::uint32_t waiting = queue.waiting();
+    const std::uint32_t fair = (std::max(kShare * available, waiting) - waiting) / (kShare + 1);
+    const unsigned wanted =
+        std::min(std::min<unsigned>(std::popcount(packets), fair), queue.most_waiting - waiting);
+    rte_ring_zc_data room{};
+    const unsigned queued = rte_ring_enqueue_zc_burst_elem_start(
+        queue.packets.get(), sizeof(RxDescriptor), wanted, &room, nullptr);
+    const auto copy_to = [&](void* start, unsigned count) {
+      for (RxDescriptor& place : std::span{static_cast<RxDescriptor*>(start), count}) {
+        place = descs_[std::countr_zero(packets)];
+        packets &= packets - 1;
+      }
+    };
+    if (queued != 0) [[likely]] {
+      copy_to(room.ptr1, room.n1);
+      copy_to(room.ptr2, queued - room.n1);
+      rte_ring_enqueue_zc_elem_finish(queue.packets.get(), queued);
+    }
+    if (packets != 0) [[unlikely]] {
+      lose(packets, Stat::kRxRingFull);
+    }
+    return queued;
+  }
+
+  [[gnu::noinline]] void lose(std::uint64_t packets, Stat reason) noexcept {
+    counters_[reason].add(std::popcount(packets));
+    for (; packets != 0; packets &= packets - 1) {
+      buffers_.push_chain(descs_[std::countr_zero(packets)].mbuf);
+    }
+  }
+
+  std::array<const RxRings*, kMaxQueues> queues_{};
+  const std::size_t queue_count_;
+  RxBuffers& buffers_;
   const Rss& rss_;
   Counters& counters_;
-  const Simd simd_;
   std::size_t count_ = 0;
   alignas(64) std::array<std::uint8_t, hca::kMaxBatch> queue_of_each_{};
   std::array<RxDescriptor, hca::kMaxBatch> descs_{};

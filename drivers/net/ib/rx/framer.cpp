@@ -4,21 +4,21 @@
 
 namespace ibpmd::driver {
 
-Framer::Framer(const ipoib::FastPath& fast_path, rte_mempool* pool, std::uint16_t port_id,
-               bool no_chains, Counters& counters) noexcept
-    : fast_path_{&fast_path},
-      counters_{&counters},
-      datagram_offset_{buffer_offset_of(pool) + kDatagramOffset},
-      first_room_{first_room_of(pool)},
-      finds_buffers_{!has_pinned_buffers(pool)},
-      no_chains_{no_chains} {
+Framer::Framer(const Setup& setup) noexcept
+    : fast_path_{&setup.fast_path},
+      counters_{&setup.counters},
+      datagram_offset_{buffer_offset_of(setup.pool) + kDatagramOffset},
+      first_room_{first_room_of(setup.pool)},
+      port_id_{setup.port_id},
+      posted_in_place_{setup.posted_in_place},
+      no_chains_{setup.no_chains} {
   rte_mbuf model{};
   model.data_off = kFrameOffset;
   rte_mbuf_refcnt_set(&model, 1);
   model.nb_segs = 1;
-  model.port = port_id;
+  model.port = port_id_;
   rearm_ = U64x2{load<std::uint64_t>(&model.data_off),
-                 has_pinned_buffers(pool) ? RTE_MBUF_F_EXTERNAL : 0};
+                 has_pinned_buffers(setup.pool) ? RTE_MBUF_F_EXTERNAL : 0};
 }
 
 [[gnu::noinline]] unsigned Framer::frame_any(std::span<const RxDescriptor> descs,
@@ -28,7 +28,8 @@ Framer::Framer(const ipoib::FastPath& fast_path, rte_mempool* pool, std::uint16_
   for (std::size_t index = 0; index < descs.size(); ++index) {
     if (index + kPrefetchDistance < descs.size()) {
       rte_mbuf* const& ahead = descs[index + kPrefetchDistance].mbuf;
-      finds_buffers_ ? prefetch<1>(&ahead, datagram_offset_) : prefetch_headers(datagram_in(ahead));
+      posted_in_place_ ? prefetch<1>(&ahead, datagram_offset_)
+                       : prefetch_headers(datagram_in(ahead));
     }
     if (!frame_one(descs[index])) continue;
     frames[count++] = descs[index].mbuf;
@@ -41,6 +42,7 @@ Framer::Framer(const ipoib::FastPath& fast_path, rte_mempool* pool, std::uint16_
 
 inline bool Framer::frame_one(const RxDescriptor& desc) const noexcept {
   rte_mbuf* const mbuf = desc.mbuf;
+  if (posted_in_place_) desc.follow_buffer(datagram_offset_ - kDatagramOffset);
   const hca::Completion completion = desc.completion();
   const std::uint32_t contiguous = std::min(completion.length, first_room_);
   std::uint8_t* const datagram = datagram_in(mbuf);

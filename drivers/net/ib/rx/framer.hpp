@@ -30,13 +30,19 @@ struct DescriptorList {
 // One for each receive queue, whose packets and bytes it counts.
 class Framer {
  public:
-  Framer() = default;
-  // `no_chains`: see RunConfig.
-  Framer(const ipoib::FastPath& fast_path, rte_mempool* pool, std::uint16_t port_id, bool no_chains,
-         Counters& counters) noexcept;
+  struct Setup {
+    const ipoib::FastPath& fast_path;
+    rte_mempool* pool;
+    bool posted_in_place;  // Datagrams arrive just after their mbufs, whatever those point to.
+    std::uint16_t port_id;
+    bool no_chains;  // See RunConfig.
+    Counters& counters;
+  };
 
-  // Whether each buffer lies just after its mbuf. If not, only frame_any() may be called.
-  [[nodiscard]] bool finds_buffers() const noexcept { return finds_buffers_; }
+  Framer() = default;
+  explicit Framer(const Setup& setup) noexcept;
+
+  [[nodiscard]] std::uint16_t port_id() const noexcept { return port_id_; }
 
   // The first few of a burst. frame_unicast() prefetches the others as it goes.
   [[gnu::always_inline]] void prefetch_first(rte_mbuf* const* mbufs,
@@ -46,7 +52,8 @@ class Framer {
     for (std::size_t index = 0; index < count; ++index) prefetch<1>(mbufs + index, offset);
   }
 
-  // Goes up to the first datagram that is not plain unicast IP in one mbuf, and returns its index.
+  // Goes up to the first datagram that is not plain unicast IP in one mbuf, with the buffer just
+  // after it, and returns its index.
   // `arrivals` is a ring's Completions, or a DescriptorList.
   template <Simd Level, class Arrivals>
   [[gnu::always_inline]] std::size_t frame_unicast(rte_mbuf* const* mbufs, std::size_t count,
@@ -122,6 +129,12 @@ class Framer {
       const hca::FourCompletions completions = arrivals.four(index);
       const auto datagrams = four_of(
           [&](int lane) { return reinterpret_cast<std::uint8_t*>(mbufs[index + lane]) + offset; });
+      const auto is_moved = [&](int lane) {
+        return datagram_in(mbufs[index + lane]) != datagrams[lane];
+      };
+      if (is_moved(0) || is_moved(1) || is_moved(2) || is_moved(3)) [[unlikely]] {
+        break;
+      }
       if (!ipoib::FourAtOnce::inbound(
               fast_path, datagrams, completions.lengths - kEach<kGrhSize + ipoib::kIpoibHeaderSize>,
               completions.slids, completions.grh_flags,
@@ -156,7 +169,7 @@ class Framer {
       rte_mbuf* const mbuf = mbufs[index];
       std::uint8_t* const datagram = reinterpret_cast<std::uint8_t*>(mbuf) + offset;
       const hca::Completion completion = arrivals.one(index);
-      if (completion.length > first_room_ ||
+      if (completion.length > first_room_ || datagram_in(mbuf) != datagram ||
           !fast_path.inbound_at_once(datagram, completion.length - kGrhSize, completion.slid,
                                      completion.has_grh)) [[unlikely]] {
         break;
@@ -216,7 +229,8 @@ class Framer {
   Counters* counters_ = nullptr;
   std::size_t datagram_offset_ = 0;
   std::uint32_t first_room_ = 0;
-  bool finds_buffers_ = false;
+  std::uint16_t port_id_ = 0;
+  bool posted_in_place_ = false;
   bool no_chains_ = false;
 };
 

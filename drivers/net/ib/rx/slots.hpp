@@ -1,84 +1,84 @@
-// The mbufs that the entries of the receive ring point to.
+// The mbufs that the WQEs of a receive QP point to.
 #pragma once
 
-#include "memory/dpdk_memory.hpp"
-#include "memory/memory_map.hpp"
-#include "memory/quarantine.hpp"
-#include "rx/descriptor.hpp"
+#include "memory/regions.hpp"
+#include "rx/buffers.hpp"
 #include "simd.hpp"
 
 namespace ibpmd::driver {
 
-// Each mbuf belongs to its slot until another takes its place, so none depends on a completion to
-// come home. A Batch is a ring's, and starts at the entry that completes next.
+// An mbuf belongs to its slot and not to a CQE, so a dead adapter keeps none.
 class RxSlots {
  public:
-  // `regions` cover the pool, in order of address. The slots stay empty until fill().
-  RxSlots(int node, rte_mempool* pool, std::vector<Region> regions, std::uint32_t entries,
-          unsigned mbufs_per_entry)
-      : mbufs_{make_array<rte_mbuf*>(node, entries * mbufs_per_entry)},
-        pool_{pool},
-        post_offset_{buffer_offset_of(pool) + kPostOffset},
-        entries_{entries},
-        mbufs_per_entry_{mbufs_per_entry},
-        uniform_{mbufs_per_entry == 1 && regions.size() == 1 && !has_pinned_buffers(pool)},
+  // `regions` are the buffers' extents, registered.
+  RxSlots(int node, RxBuffers& buffers, std::vector<Region> regions)
+      : mbufs_{make_array<rte_mbuf*>(node, buffers.entries() * buffers.mbufs_per_entry())},
+        pool_{buffers.pool()},
+        post_offset_{buffer_offset_of(pool_) + kPostOffset},
+        entries_{buffers.entries()},
+        vacant_{entries_},
+        mbufs_per_entry_{buffers.mbufs_per_entry()},
+        buffers_{buffers},
         regions_{std::move(regions)} {}
 
-  // Posts every entry. Throws if the pool is too small, and then has posted nothing.
-  template <class Ring>
-  void fill(Ring& ring) {
-    const std::uint32_t count = entries_ * mbufs_per_entry_;
-    if (!allocate(mbufs_.get(), count, nullptr) && !allocate(mbufs_.get(), count, own_cache())) {
-      fail(ENOMEM,
-           "mbuf pool {} cannot spare {} mbufs for the receive ring: make it larger, or ask for "
-           "fewer receive descriptors",
-           pool_->name, count);
-    }
-    do {
-      const auto batch = ring.vacant(hca::kMaxBatch);
-      for (unsigned index = 0; index < batch.size; ++index) point_at_slot(batch, index);
-      ring.post(batch);
-      advance(batch.size);
-    } while (next_ != 0);
-  }
-
-  void surrender(Quarantine& quarantine) noexcept {
-    for (rte_mbuf* mbuf : std::span{mbufs_.get(), entries_ * mbufs_per_entry_}) {
-      quarantine.add(mbuf);
-    }
-  }
-
-  // One mbuf for each entry, one key for all, and each buffer just after its mbuf.
-  [[nodiscard]] bool is_uniform() const noexcept { return uniform_; }
+  [[nodiscard]] std::uint32_t vacant() const noexcept { return vacant_; }
+  [[nodiscard]] std::uint32_t posted() const noexcept { return entries_ - vacant_; }
   [[nodiscard]] std::uint32_t entries_before_wrap() const noexcept { return entries_ - next_; }
   [[nodiscard]] bool has_just_wrapped() const noexcept { return next_ == 0; }
+
+  // The mbufs of the WQE that completes next, or of one after it, up to the ring's end.
+  [[nodiscard]] std::span<rte_mbuf* const> at(unsigned index) const noexcept {
+    return {&mbufs_[(next_ + index) * mbufs_per_entry_], mbufs_per_entry_};
+  }
+  // Moves on, past WQEs that have been posted again.
   void advance(unsigned entries) noexcept { next_ = (next_ + entries) & (entries_ - 1); }
+  // The same, past WQEs whose mbufs have been taken.
+  void vacate(unsigned entries) noexcept {
+    advance(entries);
+    vacant_ += entries;
+  }
+
+  // Posts as many vacant WQEs as there are spare buffers for.
+  template <Simd Level, class Ring>
+  [[gnu::always_inline]] void refill(Ring& ring) noexcept {
+    for (std::uint32_t left = std::min(vacant_, buffers_.spare_entries()); left != 0;) {
+      const std::uint32_t first = (next_ - vacant_) & (entries_ - 1);
+      const auto batch = ring.vacant(std::min({left, entries_ - first, hca::kMaxBatch}));
+      const auto fresh = buffers_.pop(batch.size * mbufs_per_entry_);
+      copy_pointers<Level>(&mbufs_[first * mbufs_per_entry_], fresh.data(), fresh.size());
+      if (buffers_.is_uniform()) [[likely]] {
+        const std::size_t offset = post_offset_;
+#pragma GCC unroll 4
+        for (std::size_t index = 0; index < batch.size; ++index) {
+          batch.set_only_address(index, byte_at(fresh[index], offset));
+        }
+      } else {
+        point_at(batch, fresh);
+      }
+      ring.post(batch);
+      vacant_ -= batch.size;
+      left -= batch.size;
+    }
+  }
 
   [[nodiscard]] rte_mempool_cache* own_cache() const noexcept {
     return rte_mempool_default_cache(pool_, rte_lcore_id());
   }
 
-  // The mbufs of the batch's entry, and of those after it.
-  [[nodiscard]] rte_mbuf** at(unsigned index) const noexcept {
-    return &mbufs_[(next_ + index) * mbufs_per_entry_];
-  }
-
-  // In a uniform ring: moves the batch's mbufs to `taken`, and gives their entries fresh ones,
-  // whose addresses follow from their own, so they are not touched. False if the pool is short.
+  // For the application's own call, in a uniform ring with no vacant WQE: moves the batch's mbufs
+  // to `taken`, and points their WQEs at mbufs from the pool, without touching those. False if the
+  // pool is short.
   template <Simd Level, class Batch>
   [[nodiscard, gnu::always_inline]] bool exchange(const Batch& batch, rte_mbuf** taken,
                                                   rte_mempool_cache* cache) noexcept {
-    rte_mbuf* const* fresh = spare_.data();
-    if (cache != nullptr && cache->len >= batch.size) [[likely]] {
-      cache->len -= batch.size;  // Read in place, as DPDK's vector drivers do.
-      fresh = reinterpret_cast<rte_mbuf**>(&cache->objs[cache->len]);
-    } else if (!allocate(spare_.data(), batch.size, cache)) {
+    rte_mbuf* const* const fresh = take_from_pool(pool_, cache, batch.size, scratch_.data());
+    if (fresh == nullptr) [[unlikely]] {
       return false;
     }
     rte_mbuf** const slots = &mbufs_[next_];
     const std::size_t offset = post_offset_;
     const auto point_at_fresh = [&](std::size_t index) {
-      batch.set_only_address(index, reinterpret_cast<std::uint8_t*>(fresh[index]) + offset);
+      batch.set_only_address(index, byte_at(fresh[index], offset));
     };
     std::size_t index = 0;
     if constexpr (Level != Simd::kPortable) {
@@ -96,34 +96,21 @@ class RxSlots {
     return true;
   }
 
-  // In any ring: links the mbufs that hold an entry's datagram, and puts fresh ones in their slots.
-  // Null if the pool is short. Either way, point_at_slot() must follow.
-  [[nodiscard]] rte_mbuf* take_chain(unsigned index, std::uint32_t length, std::uint16_t port_id,
-                                     rte_mempool_cache* cache) noexcept {
-    const std::uint32_t later_room = later_room_of(pool_);
-    std::uint32_t rest = length - std::min(length, first_room_of(pool_));
-    const unsigned count = 1 + (rest + later_room - 1) / later_room;
-    std::array<rte_mbuf*, hca::kMaxReceiveSges> taken;
-    if (!allocate(taken.data(), count, cache)) return nullptr;
-    std::swap_ranges(at(index), at(index) + count, taken.begin());
-    taken[0]->data_off = kFrameOffset;
-    taken[0]->data_len = length - rest - kCompletionExcess;
-    taken[0]->pkt_len = length - kCompletionExcess;
-    for (unsigned sge = 1; sge < count; ++sge) {
-      rte_mbuf* const segment = taken[sge - 1]->next = taken[sge];
-      rte_pktmbuf_reset(segment);
-      segment->port = port_id;
-      segment->pkt_len = segment->data_len = std::min(rest, later_room);
-      rest -= segment->data_len;
+  // Makes every buffer spare. The adapter may write to them until it has let go of the QP.
+  void retire() noexcept {
+    for (; posted() != 0; vacate(1)) {
+      for (rte_mbuf* mbuf : at(0)) buffers_.push(mbuf);
     }
-    taken[0]->nb_segs = count;
-    return taken[0];
   }
 
+ private:
   template <class Batch>
-  void point_at_slot(const Batch& batch, unsigned index) const noexcept {
-    for (unsigned sge = 0; sge < mbufs_per_entry_; ++sge) {
-      const auto* buffer = static_cast<const std::uint8_t*>(at(index)[sge]->buf_addr);
+  [[gnu::noinline]] void point_at(const Batch batch,
+                                  std::span<rte_mbuf* const> mbufs) const noexcept {
+    for (unsigned at = 0; at < mbufs.size(); ++at) {
+      const unsigned index = at / mbufs_per_entry_;
+      const unsigned sge = at % mbufs_per_entry_;
+      const auto* buffer = static_cast<const std::uint8_t*>(mbufs[at]->buf_addr);
       const auto after =
           std::ranges::upper_bound(regions_, reinterpret_cast<std::uintptr_t>(buffer), {},
                                    [](const Region& region) { return region.extent.start; });
@@ -132,21 +119,16 @@ class RxSlots {
     }
   }
 
- private:
-  [[nodiscard, gnu::noinline]] bool allocate(rte_mbuf** mbufs, unsigned count,
-                                             rte_mempool_cache* cache) noexcept {
-    return rte_mempool_generic_get(pool_, reinterpret_cast<void**>(mbufs), count, cache) == 0;
-  }
-
   const DpdkArray<rte_mbuf*> mbufs_;
   rte_mempool* const pool_;
   const std::size_t post_offset_;
   const std::uint32_t entries_;
   std::uint32_t next_ = 0;
+  std::uint32_t vacant_;  // The slots just before `next_`.
   const std::uint32_t mbufs_per_entry_;
-  const bool uniform_;
+  RxBuffers& buffers_;
   const std::vector<Region> regions_;
-  std::array<rte_mbuf*, hca::kMaxBatch> spare_{};
+  std::array<rte_mbuf*, hca::kMaxBatch> scratch_{};
 };
 
 }  // namespace ibpmd::driver

@@ -34,7 +34,6 @@ class CopyBuffer {
   }
 
   [[nodiscard]] Mark mark() const noexcept { return head_; }
-  void undo_since(Mark mark) noexcept { head_ = mark; }
   void release_until(Mark mark) noexcept { tail_ = mark; }
 
  private:

@@ -44,6 +44,11 @@ std::uint32_t stated_ip_length(const std::uint8_t* ip, bool ipv4) noexcept {
   return load_be<std::uint16_t>(ip + offsetof(rte_ipv6_hdr, payload_len)) + sizeof(rte_ipv6_hdr);
 }
 
+void set_ip_length(std::uint8_t* ip, bool ipv4, std::uint32_t length) noexcept {
+  if (ipv4) return store_be<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, total_length), length);
+  store_be<std::uint16_t>(ip + offsetof(rte_ipv6_hdr, payload_len), length - sizeof(rte_ipv6_hdr));
+}
+
 template <class T>
 void advance_field(std::uint8_t* field, std::uint32_t amount) noexcept {
   store_be<T>(field, load_be<T>(field) + amount);
@@ -131,15 +136,15 @@ std::uint32_t OffloadedFrames::write(unsigned index, std::uint8_t* out) const no
   return length;
 }
 
+void OffloadedFrames::peek(std::span<std::uint8_t> head) const noexcept {
+  copy_from_chain(packet_, 0, std::min<std::size_t>(longest(), head.size()), head.data());
+  if (segmented_) set_ip_length(&head[RTE_ETHER_HDR_LEN], ipv4_, longest() - RTE_ETHER_HDR_LEN);
+}
+
 void OffloadedFrames::number_segment(unsigned index, std::uint8_t* ip,
                                      std::uint32_t ip_length) const noexcept {
-  if (ipv4_) {
-    store_be<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, total_length), ip_length);
-    advance_field<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, packet_id), index);
-  } else {
-    store_be<std::uint16_t>(ip + offsetof(rte_ipv6_hdr, payload_len),
-                            ip_length - sizeof(rte_ipv6_hdr));
-  }
+  set_ip_length(ip, ipv4_, ip_length);
+  if (ipv4_) advance_field<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, packet_id), index);
   std::uint8_t* tcp = ip + packet_->l3_len;
   advance_field<std::uint32_t>(tcp + offsetof(rte_tcp_hdr, sent_seq), index * step_);
   std::uint8_t& flags = tcp[offsetof(rte_tcp_hdr, tcp_flags)];

@@ -6,6 +6,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 
 namespace ibpmd::driver {
 
@@ -31,6 +32,9 @@ class OffloadedFrames {
 
   // Writes a whole Ethernet frame, of at most longest() bytes, and returns its length.
   std::uint32_t write(unsigned index, std::uint8_t* out) const noexcept;
+  // The start of the first frame, with its IP length but not its checksums. `head` holds at least
+  // an Ethernet and an IP header.
+  void peek(std::span<std::uint8_t> head) const noexcept;
 
  private:
   // l3_len has 9 bits, and a TCP header at most 60 bytes.

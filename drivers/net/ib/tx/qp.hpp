@@ -1,11 +1,12 @@
-// Turns frames into work requests on one send QP. It never writes to an mbuf.
+// A send QP, which owns its ring: turns frames into WQEs, and frees what completed WQEs held.
 #pragma once
 
-#include "counters.hpp"
-#include "exception_ring.hpp"
+#include <memory>
+
 #include "hca/addresses.hpp"
-#include "memory/quarantine.hpp"
+#include "ibpmd/ipoib/fast/fast_path.hpp"
 #include "memory/regions.hpp"
+#include "tx/slots.hpp"
 
 namespace ibpmd::driver {
 
@@ -14,22 +15,19 @@ struct TxQpSetup {
   Simd simd;
   bool no_chains;  // See RunConfig.
   hca::QueueView queue;
-  bool shared;  // The service sends through it too.
   int node;
   const ipoib::FastPath& fast_path;
   const hca::Addresses& addresses;
   RegionTable& regions;
-  ExceptionRing* exceptions;  // Null for the service's own.
   Counters& counters;
+  Counter& in_flight;  // For other threads: WQEs that have not been seen to complete.
   hca::CompletionFault& fault;
 };
 
-// For one thread at a time, unless it is shared. Each mbuf belongs to its ring slot, so none
-// depends on a completion to come home.
+// For one thread at a time. It never writes to an mbuf, so those may be shared.
 class TxQp : public OnNode {
  public:
-  enum class Outcome : std::uint8_t { kSent, kFull, kBusy };
-  // Entries, counted from the first ever.
+  // WQEs, counted from the first ever.
   struct Progress {
     std::uint32_t posted = 0;
     std::uint32_t completed = 0;
@@ -38,20 +36,56 @@ class TxQp : public OnNode {
   [[nodiscard]] static std::unique_ptr<TxQp> make(const TxQpSetup& setup);
   virtual ~TxQp() = default;
 
-  // Takes frames until the ring is full. Each is sent, handed to the service, or counted.
-  [[nodiscard]] virtual std::uint16_t send(rte_mbuf** frames, std::uint16_t count) noexcept = 0;
-  // For the service. It always asks for a completion.
-  [[nodiscard]] virtual Outcome send_copy(ipoib::Route route, std::uint16_t ether_type,
-                                          ByteView payload) noexcept = 0;
-  // Frees the mbufs of completed entries.
-  virtual Progress reclaim() noexcept = 0;
-  // The same for up to `most` packets, the unsignalled tail too, for which it waits a moment.
-  [[nodiscard]] virtual std::uint32_t clean_up(std::uint32_t most) noexcept = 0;
+  // These free mbufs, so they are for the application's calls alone.
+
+  // A whole burst on the simple path. If it takes fewer frames, the caller must commit().
+  [[nodiscard]] virtual std::uint16_t send_simple(rte_mbuf** frames,
+                                                  std::uint16_t count) noexcept = 0;
+  // Frees the mbufs of up to `most` completed WQEs, and returns how many those were.
+  std::uint32_t release(std::uint32_t most = UINT32_MAX) noexcept {
+    return slots_.release(poll().completed, most, copies_);
+  }
+
+  // These write WQEs, and count their frames as sent.
+
+  // The simple path for as many frames as it takes, with a thorough search for their routes.
+  [[nodiscard]] virtual std::uint16_t post_simple(rte_mbuf** frames,
+                                                  std::uint16_t count) noexcept = 0;
+  // Points at the payload, in one WQE. False if it takes too many SGEs, or is not registered.
+  [[nodiscard]] virtual bool post_chain(rte_mbuf* chain,
+                                        const ipoib::Outbound& outbound) noexcept = 0;
+  // `payload` has just been taken from copies(). `frame_length` is 0 for the driver's own packets.
+  virtual void post_copy(ipoib::Route route, std::uint16_t ether_type, ByteView payload,
+                         std::uint32_t frame_length) noexcept = 0;
+  // Rings the doorbell. `signal`: something waits for every WQE so far to complete.
+  virtual void commit(bool signal) noexcept = 0;
+
+  [[nodiscard]] virtual std::uint32_t room() const noexcept = 0;
+  [[nodiscard]] CopyBuffer& copies() noexcept { return copies_; }
+  [[nodiscard]] bool has_room_to_copy(std::uint32_t count, std::uint32_t longest) const noexcept {
+    return count <= room() && CopyBuffer::room_for(count, longest) <= copies_.room();
+  }
+
+  // Reads the CQ, and frees nothing.
+  virtual Progress poll() noexcept = 0;
+  // For the service: frees the completed WQEs, and moves their mbufs to `sent`.
+  void set_aside(SentMbufs& sent) noexcept { slots_.set_aside(poll().completed, copies_, sent); }
+  // Once nobody sends any more: the same for every WQE. Frames that have not completed count as
+  // lost instead of sent.
+  void retire(SentMbufs& sent) noexcept;
 
   // For any thread.
-  [[nodiscard]] virtual std::uint64_t mbufs_held() const noexcept = 0;
-  // Once nobody sends any more.
-  virtual void surrender(Quarantine& quarantine) noexcept = 0;
+  [[nodiscard]] std::uint64_t mbufs_held() const noexcept { return slots_.mbufs_held(); }
+
+ protected:
+  explicit TxQp(const TxQpSetup& setup)
+      : counters_{setup.counters},
+        slots_{setup.node, setup.queue.entries},
+        copies_{setup.queue.buffer, setup.queue.lkey} {}
+
+  Counters& counters_;
+  TxSlots slots_;
+  CopyBuffer copies_;
 };
 
 }  // namespace ibpmd::driver

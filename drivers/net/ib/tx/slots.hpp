@@ -3,11 +3,42 @@
 
 #include "counters.hpp"
 #include "memory/dpdk_memory.hpp"
-#include "memory/quarantine.hpp"
 #include "simd.hpp"
 #include "tx/copy_buffer.hpp"
 
 namespace ibpmd::driver {
+
+// Mbufs that have left the ring while the application was making no call, which its next one frees.
+// That call comes before it posts any more, so the ring's size is enough.
+class SentMbufs {
+ public:
+  SentMbufs(int node, std::uint32_t entries) : chains_{make_array<rte_mbuf*>(node, entries)} {}
+
+  [[nodiscard]] bool empty() const noexcept { return count_ == 0; }
+  // For any thread.
+  [[nodiscard]] std::uint64_t segments() const noexcept { return segments_.get(); }
+
+  void add(rte_mbuf* chain) noexcept {
+    chains_[count_++] = chain;
+    segments_.add(chain->nb_segs);
+  }
+  // Returns how many packets it has given to `dispose`.
+  template <class Dispose>
+  std::uint32_t give_up(const Dispose& dispose, std::uint32_t most = UINT32_MAX) noexcept {
+    const std::uint32_t count = std::min(count_, most);
+    for (rte_mbuf* chain : std::span{chains_.get() + (count_ -= count), count}) {
+      segments_.subtract(chain->nb_segs);
+      dispose(chain);
+    }
+    return count;
+  }
+  std::uint32_t free(std::uint32_t most) noexcept { return give_up(rte_pktmbuf_free, most); }
+
+ private:
+  const DpdkArray<rte_mbuf*> chains_;
+  std::uint32_t count_ = 0;
+  Counter segments_;
+};
 
 // A simple mbuf (see SimpleMbufs) of the current pool stays simple while we hold it, so runs of
 // them go back to the pool without being touched again.
@@ -15,7 +46,7 @@ class TxSlots {
  public:
   TxSlots(int node, std::uint32_t entries)
       : mbufs_{make_array<rte_mbuf*>(node, entries)},
-        copy_ends_{make_array<CopyBuffer::Mark>(node, entries)},
+        copies_{make_array<Copy>(node, entries)},
         mask_{entries - 1} {}
 
   [[nodiscard]] std::uint32_t entries() const noexcept { return mask_ + 1; }
@@ -45,9 +76,10 @@ class TxSlots {
     held_.add(chain->nb_segs);
   }
 
-  void hold_copy(std::uint32_t entry, const CopyBuffer& copies) noexcept {
+  void hold_copy(std::uint32_t entry, const CopyBuffer& copies,
+                 std::uint32_t frame_length) noexcept {
     mbufs_[entry & mask_] = nullptr;
-    copy_ends_[entry & mask_] = copies.mark();
+    copies_[entry & mask_] = {copies.mark(), frame_length};
     simple_from_ = entry + 1;
   }
 
@@ -62,7 +94,7 @@ class TxSlots {
         segments += chain->nb_segs;
         rte_pktmbuf_free(chain);
       } else {
-        copies.release_until(copy_ends_[oldest_ & mask_]);
+        copies.release_until(copies_[oldest_ & mask_].end);
       }
     }
     while (oldest_ != end && packets < most) {
@@ -73,18 +105,37 @@ class TxSlots {
       segments += count;
       simple_from_ = oldest_ += count;
     }
-    held_.set(held_.get() - segments);
+    held_.subtract(segments);
     return packets;
   }
 
-  void surrender(std::uint32_t end, Quarantine& quarantine) noexcept {
-    for (; oldest_ != end; ++oldest_) quarantine.add(mbufs_[oldest_ & mask_]);
-    held_.set(0);
+  // The same without touching a pool.
+  void set_aside(std::uint32_t end, CopyBuffer& copies, SentMbufs& sent) noexcept {
+    for (; oldest_ != end; ++oldest_) {
+      if (oldest_ == simple_from_) ++simple_from_;
+      if (rte_mbuf* chain = mbufs_[oldest_ & mask_]) {
+        held_.subtract(chain->nb_segs);
+        sent.add(chain);
+      } else {
+        copies.release_until(copies_[oldest_ & mask_].end);
+      }
+    }
+  }
+
+  // What an entry was counted as. 0 if it is not a frame of the application's.
+  [[nodiscard]] std::uint32_t frame_length(std::uint32_t entry) const noexcept {
+    const rte_mbuf* const chain = mbufs_[entry & mask_];
+    return chain != nullptr ? chain->pkt_len : copies_[entry & mask_].frame_length;
   }
 
  private:
+  struct Copy {
+    CopyBuffer::Mark end;
+    std::uint32_t frame_length;
+  };
+
   const DpdkArray<rte_mbuf*> mbufs_;
-  const DpdkArray<CopyBuffer::Mark> copy_ends_;
+  const DpdkArray<Copy> copies_;
   rte_mempool* pool_ = nullptr;
   Counter held_;
   const std::uint32_t mask_;

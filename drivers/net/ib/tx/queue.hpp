@@ -1,0 +1,75 @@
+// A send queue, as ethdev knows it. It lasts from set-up to release, and so through any reset, as
+// do the frames that wait in it.
+#pragma once
+
+#include "exception_ring.hpp"
+#include "gate.hpp"
+#include "snapshot.hpp"
+#include "tx/qp.hpp"
+#include "tx/waiting_room.hpp"
+
+namespace ibpmd::driver {
+
+struct alignas(RTE_CACHE_LINE_SIZE) TxQueue : OnNode {
+  // What the service has found out about a destination.
+  struct Answer {
+    std::uint64_t destination;
+    std::optional<ipoib::Drop> refusal;
+  };
+  enum class Waiting : std::uint8_t { kNothing, kForAnswers, kToBeSent };
+
+  TxQueue(int node, Snapshot& port_snapshot, std::uint16_t index, std::uint16_t size)
+      : port{port_snapshot},
+        counters{port_snapshot.counted.tx[index]},
+        descriptors{size},
+        sent{node, size},
+        exceptions{node},
+        answers{make_ring(node, sizeof(Answer), WaitingRoom::kDestinations - 1)},
+        room{counters} {}
+
+  // The rest of these are for the holder of the port's control lock.
+
+  void post_answer(const Answer& answer) noexcept;
+  // Whether waiting frames could go on, if somebody made a call.
+  [[nodiscard]] bool has_work() const noexcept;
+  // With the gate borrowed: does for a queue that has gone idle what its next burst would, except
+  // to free mbufs, and asks for a CQE for all that is posted.
+  void stand_in() noexcept;
+  // With the gate empty: after the QP has changed, and when the queue or the port has stopped.
+  void resume() noexcept;
+  void discard_waiting() noexcept;
+  // For the application's calls, behind the gate: frees up to `most` packets, those of the
+  // unsignalled tail too, for which it waits a moment.
+  std::uint32_t clean_up(std::uint32_t most) noexcept;
+  // Tells bursts and the service what `room` and `sent` hold.
+  void publish() noexcept;
+
+  Gate gate;
+  bool has_chores = false;  // It holds waiting frames or sent mbufs.
+  // These two change only while the gate is closed.
+  TxQp* qp = nullptr;
+  const ipoib::FastPath* fast_path = nullptr;
+
+  // For other threads to read.
+  Counter in_flight;
+  Counter full_path_bursts;
+  std::atomic<Waiting> waiting{Waiting::kNothing};
+  std::atomic<bool> started{false};
+
+  const Snapshot& port;
+  Counters& counters;
+  const std::uint16_t descriptors;
+  bool deferred_start = false;
+  SentMbufs sent;
+  ExceptionRing exceptions;  // To the service: frames for it to translate, and questions.
+  const SpscRing answers;
+  std::atomic<bool> answers_overflowed{false};
+  WaitingRoom room;
+};
+
+std::uint16_t tx_burst(void* queue, rte_mbuf** frames, std::uint16_t count) noexcept;
+int tx_done_cleanup(void* queue, std::uint32_t most) noexcept;
+// It only reads, so any thread may call it.
+int tx_descriptor_status(void* queue, std::uint16_t offset) noexcept;
+
+}  // namespace ibpmd::driver
