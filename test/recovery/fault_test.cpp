@@ -73,7 +73,7 @@ TEST_P(Fault, AfterACqOverrunEveryPostedQueuedAndWaitingMbufComesHome) {
     events->clear();
     rte_eth_xstats_reset(port->id());
     peer->send(udp_frames(kInward, kUnread));
-    ASSERT_TRUE(eventually([&] { return rte_eth_rx_queue_count(port->id(), 0) >= kUnread; }));
+    ASSERT_TRUE(eventually([&] { return rte_eth_rx_queue_count(port->id(), 0) >= int{kUnread}; }));
     port->send(udp_frames({.from = "10.0.0.1", .to = "10.0.0.99"}, kUnresolved));
     ibpmd_sim_pause();
     port->send(udp_frames(kOutward, kUnsent, kLongFrame));
