@@ -17,6 +17,12 @@ constexpr unsigned kGuestTids = 0xff;
 
 static_assert(CABLE_PKEYS == kPKeysPerPort);
 
+// The guest's kernel moves the hop pointer at its own end of the route, and so does the fabric. The
+// cable takes one of the two steps back.
+bool is_directed_smp(const Packet& packet) {
+  return packet.is_smp() && get(packet.payload, mad::kClass) == mad::kSubnetDirected;
+}
+
 }  // namespace
 
 Processes::Result Cables::plug(const std::string& target) {
@@ -51,12 +57,12 @@ Cables::Cable::~Cable() { subnet_.set_tenant(port_, nullptr); }
 void Cables::Cable::receive(const Packet& packet) {
   if (stream_.backlog() > kCableBacklog) {
     ++port_.tallies[Tally::dropped_unresponsive];
-  } else if (!packet.is_mad()) {
+  } else if (!packet.is_mad() || !mad::is_response(packet.payload)) {
     send_message(wire::encode(packet.header, packet.payload));
-  } else if (mad::is_response(packet.payload) && get(packet.payload, kTidOwner) == kGuestTids) {
-    // Requests are left to the host, or both kernels would answer them.
+  } else if (get(packet.payload, kTidOwner) == kGuestTids) {
     Bytes response = packet.payload;
     put(response, kTidOwner, 0);
+    if (is_directed_smp(packet)) put(response, mad::kHopPointer, 1);
     send_message(wire::encode(packet.header, response));
   }
 }
@@ -85,7 +91,7 @@ void Cables::Cable::take_input() {
     const size_t size = load_be<uint16_t>(rest.data());
     if (rest.size() - 2 < size) break;
     std::optional<Packet> packet = wire::decode(rest.subspan(2, size));
-    if (packet && !packet->is_smp() && (!packet->is_mad() || packet->payload.size() == mad::kSize))
+    if (packet && (!packet->is_mad() || packet->payload.size() == mad::kSize))
       transmit(std::move(*packet));
     else
       ++port_.tallies[Tally::violations];
@@ -95,7 +101,9 @@ void Cables::Cable::take_input() {
 }
 
 void Cables::Cable::transmit(Packet packet) {
-  if (packet.is_mad()) put(packet.payload, kTidOwner, kGuestTids);
+  if (packet.is_mad() && !mad::is_response(packet.payload))
+    put(packet.payload, kTidOwner, kGuestTids);
+  if (is_directed_smp(packet)) put(packet.payload, mad::kHopPointer, 0);
   if (packet.is_multicast()) receive(packet);  // An adapter echoes it.
   subnet_.inject(port_, std::move(packet));
 }

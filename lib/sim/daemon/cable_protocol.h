@@ -9,8 +9,8 @@
 #define CABLE_FIRST_QPN 0xf00248
 #define CABLE_PKEYS 128
 
-// No packet starts like this: it is the lane of subnet management, which stays with the port.
-#define CABLE_PORT_REPORT 0xf0
+// No packet starts like this: the low bits are the link's version, which is 0.
+#define CABLE_PORT_REPORT 0xff
 
 // Sent to the guest first of all, and again whenever the port may have changed.
 struct cable_port_report {

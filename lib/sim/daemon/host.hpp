@@ -14,7 +14,7 @@ struct Host;
 // Another program that shares a port with the host's processes, as a kernel does.
 struct Tenant {
   virtual ~Tenant() = default;
-  // Gets all that comes to the port for QP 1, for a group, or for a QP of no process.
+  // Gets all that comes to the port for a group, and what no process's QP or MAD agent takes.
   virtual void receive(const Packet& packet) = 0;
   virtual void port_changed(bool client_reregister) = 0;
 };

@@ -206,7 +206,7 @@ void Subnet::pass_faults(Port& arrival, Packet packet) {
   });
 }
 
-// The node's own agents come first, then those that processes registered.
+// The node's own agents come first, then those that processes registered, and then a tenant's.
 void Subnet::deliver_mad(Port& arrival, Packet packet) {
   HostPort& host = host_port(arrival);
   Port& port = host.port;
@@ -238,8 +238,10 @@ void Subnet::deliver_mad(Port& arrival, Packet packet) {
     processes_.collect();
     status = serve_performance_request(port, mad);
   } else {
-    if (host.tenant && !packet.is_smp()) host.tenant->receive(packet);
-    if (host.mads.receive(packet, *pkey_index) || !mad::is_get_or_set(mad)) return;
+    if (host.mads.receive(packet, *pkey_index)) return;
+    if (host.tenant && (!packet.is_smp() || mad::is_response(mad)))
+      return host.tenant->receive(packet);
+    if (!mad::is_get_or_set(mad)) return;
   }
   mad::turn_into_response(mad, status);
   fabric_.reply(port, std::move(packet));

@@ -4,21 +4,33 @@ One guest on h2 serves the whole run, because booting is slow. So a test that ch
 to change it back: `linux.change(command, undo)`.
 """
 
+import functools
 import platform
 import re
 import shlex
 import shutil
 import socket
+import subprocess
 from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
+from . import testpmd
 from .build import BUILD, FRAME_PORT, SOURCE
+from .dpdk import net_ib
 from .frame_port import FramePort
+from .guest_programs import ENVIRONMENT, GuestPopen, GuestTestpmd
 from .lab import Lab
+from .process import Process, run
 from .wait import DEADLINE, wait_until
 
 LINUX_HOST = "h2"
+KERNEL_NAME = "vhca0"  # The adapter's, until udev renames it.
+ADAPTER_CONTROL = "/sys/class/misc/vhca/control"
+NO_DEBIAN_MIRROR = 77  # The status of fetch-kernel.sh.
+# Without them root is held to its locked-memory limit, and may not set a controlled Q_Key.
+WITHOUT_CAPABILITIES = ["setpriv", "--bounding-set=-ipc_lock,-net_raw"]
 MTU = 2044
 BLUE_PKEY, BLUE_MTU = 0x8123, 4092
 PARTITIONS = f"Default=0x7fff,ipoib:ALL=full;\nBlue={BLUE_PKEY:#x},ipoib,mtu=5:ALL=full;\n"
@@ -140,9 +152,15 @@ class Tap(Stack):
 
 
 class Guest(Stack):
-    def __init__(self, lab):
+    PATIENCE = 6 * DEADLINE  # For a program to start or run on the emulated processor.
+
+    def __init__(self, lab, kernel):
         super().__init__(LINUX, "/tmp")
         self.subnet = lab.subnet
+        self.shared = lab.folder
+        self.launch = functools.partial(GuestPopen, self)
+        self.lab = None  # That of the test which has the guest now.
+        self._unique = lab.unique
         self.undo = ExitStack()
         self._control, theirs = socket.socketpair()
         lab.cleanup.enter_context(self._control)
@@ -150,9 +168,13 @@ class Guest(Stack):
         with theirs:
             self.console = lab.spawn(
                 SOURCE / "test/guest/linux-peer", LINUX_HOST, *on_link(LINUX), "--build", BUILD,
-                "--control-fd", theirs.fileno(), name="linux", pass_fds=[theirs.fileno()])
-        self.console.wait_for(f"{LINUX_HOST}# ", timeout=600)  # The first run builds the image.
+                "--kernel", kernel, "--share", self.shared, "--control-fd", theirs.fileno(),
+                name="linux", pass_fds=[theirs.fileno()])
+        self.console.wait_until(lambda: f"{LINUX_HOST}# " in self.console.log,
+                                lambda: f"the guest's prompt:\n{self.console.log[-4000:]}",
+                                self.PATIENCE)
         self._control.settimeout(3 * DEADLINE)
+        self.version = tuple(map(int, re.search(r"Linux (\d+)\.(\d+)", self.console.log).groups()))
         self.wait_usable("ib0")
 
     def attempt(self, command):
@@ -184,8 +206,73 @@ class Guest(Stack):
         self.sh("ip link set blue up")
         self.wait_usable("blue")
 
+    def device(self):
+        return self.sh("ls /sys/class/infiniband").strip()
+
+    def remove_adapter(self, fatal_first=False):
+        """Has the kernel unregister the device, until add_adapter() or the end of the test."""
+        self.undo.callback(self._restore_adapter)
+        if fatal_first:
+            self.sh(f"echo fatal >{ADAPTER_CONTROL}")
+        self.sh(f"echo remove >{ADAPTER_CONTROL}")
+
+    def add_adapter(self):
+        self.sh(f"echo add >{ADAPTER_CONTROL} && start-ib0 && udevadm settle")
+
+    def reset_adapter(self):
+        self.remove_adapter(fatal_first=True)
+        self.add_adapter()
+
+    def _restore_adapter(self):
+        if not self.device():
+            self.add_adapter()
+
+    def _adopt(self, process):
+        self.lab.processes.append(process)
+        self.undo.callback(process.close)
+        return process
+
+    def spawn(self, *command):
+        """A program of the host, in the background inside the guest."""
+        log_path = self.shared / f"{self._unique('inside')}.log"
+        return self._adopt(Process(command, log_path, launch=self.launch, env=ENVIRONMENT))
+
+    def run(self, *command, check=True):
+        """The same, to its end. The result's `stdout` has both streams."""
+        process = self.spawn(*command)
+        status = process.wait(self.PATIENCE)
+        assert status == 0 or not check, f"{shlex.join(process.argv)} ended with status {status}"
+        return subprocess.CompletedProcess(process.argv, status, process.log)
+
+    @staticmethod
+    def eal(prefix, *vdevs, lcores="0", memory=("--no-huge", "-m", "128")):
+        return ["--no-pci", *memory, "--file-prefix", prefix, "--lcores", f"({lcores})@0",
+                "-d", "librte_net_ib.so", "--log-level", "pmd.net.ib:info",
+                *(f"--vdev={vdev}" for vdev in vdevs)]
+
+    def dpdk(self, program, devargs, kind, options=(), wrapper=(), link=True, **eal_options):
+        """As Lab.dpdk, inside the guest and with one port."""
+        prefix = self._unique(Path(program).name)
+        arguments = [*self.eal(prefix, net_ib(devargs), **eal_options), "--", *options]
+        process = self._adopt(kind(self, [*wrapper, "stdbuf", "-oL", program, *arguments],
+                                   self.shared / f"{prefix}.log", prefix))
+        process.wait_ready()
+        if link:
+            process.wait_link()
+        return process
+
+    def testpmd(self, devargs, options=(), **more):
+        return self.dpdk("dpdk-testpmd", devargs, GuestTestpmd, [*testpmd.OPTIONS, *options],
+                         lcores="0,1", **more)
+
+    def hugepages(self):
+        """Reserves the guest's hugepages, and returns EAL arguments for the `memory` of dpdk()."""
+        self.change("sysctl -q vm.nr_hugepages=48",
+                    undo="rm -f /host/dev/hugepages/*; sysctl -q vm.nr_hugepages=0")
+        return ["--huge-dir", "/dev/hugepages"]
+
     def lid(self):
-        return int(self.sh("cat /sys/class/infiniband/vhca0/ports/1/lid"), 16)
+        return int(self.sh("cat /sys/class/infiniband/*/ports/1/lid"), 16)
 
     def neighbour(self, address):
         """The 20-byte link address that Linux has for an IP address, or None."""
@@ -197,28 +284,42 @@ class Guest(Stack):
         return self.sh("dmesg -rc | grep '^<[0-4]>'; true")
 
 
-@pytest.fixture(scope="session")
-def booted_guest():
+def boot(world, *up_options, kernel="bookworm"):
+    """Brings a subnet up in the lab `world`, with the kernel of that Debian suite on one host."""
     if platform.machine() != "x86_64" or not shutil.which("qemu-system-x86_64"):
         pytest.skip("the Linux guest needs x86-64 and the packages in scripts/packages/guest.txt")
+    image = run(SOURCE / "test/guest/build-image.sh", kernel, BUILD / "test/guest/images" / kernel,
+                check=False, timeout=1800)
+    if image.returncode == NO_DEBIAN_MIRROR:
+        pytest.skip(image.stderr.strip())
+    assert image.returncode == 0, image.output
+    world.up(*up_options)
+    guest = Guest(world, kernel)
+    guest.complaints()
+    return guest
+
+
+def lend(guest, lab):
+    """Yields the guest to one test, knowing no neighbour. `lab` gets the guest's subnet."""
+    lab.subnet, guest.lab = guest.subnet, lab
+    lab.processes.append(guest.console)  # So that a failure shows its log.
+    guest.sh("ip neighbour flush all; ip route flush cache; ip -6 route flush cache")
+    with guest.undo:
+        yield guest
+    assert not guest.complaints()
+
+
+@pytest.fixture(scope="session")
+def booted_guest():
     world = Lab()
     try:
         partitions = world.folder / "partitions.conf"
         partitions.write_text(PARTITIONS)
-        world.up("--hosts", 3, "--partitions", partitions)
-        guest = Guest(world)
-        guest.complaints()
-        yield guest
+        yield boot(world, "--hosts", 3, "--partitions", partitions)
     finally:
         world.close()
 
 
 @pytest.fixture
 def linux(booted_guest, lab):
-    """The guest, knowing no neighbour. `lab` runs its programs on the guest's subnet."""
-    lab.subnet = booted_guest.subnet
-    lab.processes.append(booted_guest.console)  # So that a failure shows its log.
-    booted_guest.sh("ip neighbour flush all; ip route flush cache; ip -6 route flush cache")
-    with booted_guest.undo:
-        yield booted_guest
-    assert not booted_guest.complaints()
+    yield from lend(booted_guest, lab)

@@ -27,11 +27,11 @@ def run(*command, check=True, timeout=2 * DEADLINE, **options):
 class Process:
     """A background program. Both of its output streams go to one file."""
 
-    def __init__(self, command, log_path, **options):
+    def __init__(self, command, log_path, launch=subprocess.Popen, **options):
         self.argv = [str(word) for word in command]
         self.log_path = log_path
         with open(log_path, "ab") as log:
-            self.popen = subprocess.Popen(
+            self.popen = launch(
                 self.argv, stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0, **options
             )
         self.pid = self.popen.pid

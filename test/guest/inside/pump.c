@@ -5,6 +5,7 @@
 #include <err.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -50,6 +51,9 @@ static void carry_inbound(const struct cable* cable) {
 
 int main(int argc, char** argv) {
   if (argc != 3) errx(2, "usage: pump SERIAL_PORT ADAPTER");
+  // It stands for hardware, so it goes before the programs that poll.
+  if (sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){.sched_priority = 50}) != 0)
+    err(1, "sched_setscheduler");
   static struct cable cable;
   cable.serial = open_or_exit(argv[1]);
   cable.adapter = open_or_exit(argv[2]);

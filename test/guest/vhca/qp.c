@@ -7,36 +7,42 @@ struct attachment {
 };
 
 static int create_qp(struct ib_qp* ib_qp, struct ib_qp_init_attr* attr, struct ib_udata* udata) {
-  struct vhca* hca = to_vhca(ib_qp->device);
   struct vhca_qp* qp = to_vhca_qp(ib_qp);
   enum ib_qp_type type = attr->qp_type;
   unsigned long flags;
 
-  if (type != IB_QPT_GSI && type != IB_QPT_UD) return -EOPNOTSUPP;
+  if (type != IB_QPT_SMI && type != IB_QPT_GSI && type != IB_QPT_UD) return -EOPNOTSUPP;
   if (attr->create_flags || attr->srq) return -EOPNOTSUPP;
-  if (attr->cap.max_recv_wr > VHCA_MAX_WR) return -EINVAL;
+  if (attr->cap.max_recv_wr > VHCA_MAX_WR || attr->cap.max_recv_sge > VHCA_MAX_RECV_SGE)
+    return -EINVAL;
+  // A command carries only the addresses of its data, so nothing can be sent inline.
+  if (attr->cap.max_inline_data) return -EINVAL;
 
   qp->capacity = attr->cap.max_recv_wr;
   qp->buffers = kvcalloc(qp->capacity, sizeof(*qp->buffers), GFP_KERNEL);
   if (!qp->buffers) return -ENOMEM;
   qp->signal_all = attr->sq_sig_type == IB_SIGNAL_ALL_WR;
+  qp->is_user = udata;
   INIT_LIST_HEAD(&qp->groups);
+  __skb_queue_head_init(&qp->early);
 
-  spin_lock_irqsave(&hca->lock, flags);
-  ib_qp->qp_num = type == IB_QPT_GSI ? 1 : hca->next_qpn++;
-  list_add_tail(&qp->in_hca, &hca->qps);
-  spin_unlock_irqrestore(&hca->lock, flags);
+  spin_lock_irqsave(&vhca.lock, flags);
+  ib_qp->qp_num = type == IB_QPT_UD ? vhca.next_qpn++ : type == IB_QPT_GSI;
+  list_add_tail(&qp->in_hca, &vhca.qps);
+  spin_unlock_irqrestore(&vhca.lock, flags);
   return 0;
 }
 
 static int destroy_qp(struct ib_qp* ib_qp, struct ib_udata* udata) {
-  struct vhca* hca = to_vhca(ib_qp->device);
   struct vhca_qp* qp = to_vhca_qp(ib_qp);
   unsigned long flags;
 
-  spin_lock_irqsave(&hca->lock, flags);
+  spin_lock_irqsave(&vhca.lock, flags);
   list_del(&qp->in_hca);
-  spin_unlock_irqrestore(&hca->lock, flags);
+  vhca_forget_completions(ib_qp->send_cq, ib_qp);
+  vhca_forget_completions(ib_qp->recv_cq, ib_qp);
+  spin_unlock_irqrestore(&vhca.lock, flags);
+  __skb_queue_purge(&qp->early);
   kvfree(qp->buffers);
   return 0;
 }
@@ -79,13 +85,12 @@ static int apply_attributes(struct vhca_qp* qp, const struct ib_qp_attr* attr, i
 }
 
 static int modify_qp(struct ib_qp* qp, struct ib_qp_attr* attr, int mask, struct ib_udata* udata) {
-  struct vhca* hca = to_vhca(qp->device);
   unsigned long flags;
   int error;
 
-  spin_lock_irqsave(&hca->lock, flags);
+  spin_lock_irqsave(&vhca.lock, flags);
   error = apply_attributes(to_vhca_qp(qp), attr, mask);
-  spin_unlock_irqrestore(&hca->lock, flags);
+  spin_unlock_irqrestore(&vhca.lock, flags);
   return error;
 }
 
@@ -101,23 +106,29 @@ static int query_qp(struct ib_qp* ib_qp, struct ib_qp_attr* attr, int mask,
 }
 
 static int add_buffer(struct vhca_qp* qp, const struct ib_recv_wr* wr) {
-  if (qp->state == IB_QPS_RESET || wr->num_sge != 1) return -EINVAL;
+  struct vhca_receive_buffer* buffer;
+
+  if (qp->state == IB_QPS_RESET || (u32)wr->num_sge > VHCA_MAX_RECV_SGE) return -EINVAL;
   if (qp->count == qp->capacity) return -ENOMEM;
-  qp->buffers[(qp->first + qp->count++) % qp->capacity] =
-      (struct vhca_receive_buffer){wr->wr_id, vhca_sge_data(wr->sg_list), wr->sg_list->length};
-  if (qp->state == IB_QPS_ERR) flush_buffers(qp);
+  buffer = &qp->buffers[(qp->first + qp->count++) % qp->capacity];
+  buffer->wr_id = wr->wr_id;
+  buffer->num_sge = wr->num_sge;
+  for (int i = 0; i < wr->num_sge; i++) buffer->sges[i] = wr->sg_list[i];
+  if (qp->state == IB_QPS_ERR)
+    flush_buffers(qp);
+  else
+    vhca_receive_early(qp);
   return 0;
 }
 
 static int post_recv(struct ib_qp* qp, const struct ib_recv_wr* wr,
                      const struct ib_recv_wr** bad_wr) {
-  struct vhca* hca = to_vhca(qp->device);
   unsigned long flags;
   int error = 0;
 
-  spin_lock_irqsave(&hca->lock, flags);
+  spin_lock_irqsave(&vhca.lock, flags);
   while (wr && !(error = add_buffer(to_vhca_qp(qp), wr))) wr = wr->next;
-  spin_unlock_irqrestore(&hca->lock, flags);
+  spin_unlock_irqrestore(&vhca.lock, flags);
   *bad_wr = wr;
   return error;
 }
@@ -135,28 +146,26 @@ bool vhca_is_attached(struct vhca_qp* qp, const union ib_gid* mgid) {
 }
 
 static int attach_mcast(struct ib_qp* qp, union ib_gid* mgid, u16 mlid) {
-  struct vhca* hca = to_vhca(qp->device);
   struct attachment* attachment;
   unsigned long flags;
 
   attachment = kmalloc(sizeof(*attachment), GFP_KERNEL);
   if (!attachment) return -ENOMEM;
   attachment->mgid = *mgid;
-  spin_lock_irqsave(&hca->lock, flags);
+  spin_lock_irqsave(&vhca.lock, flags);
   list_add(&attachment->in_qp, &to_vhca_qp(qp)->groups);
-  spin_unlock_irqrestore(&hca->lock, flags);
+  spin_unlock_irqrestore(&vhca.lock, flags);
   return 0;
 }
 
 static int detach_mcast(struct ib_qp* qp, union ib_gid* mgid, u16 mlid) {
-  struct vhca* hca = to_vhca(qp->device);
   struct attachment* attachment;
   unsigned long flags;
 
-  spin_lock_irqsave(&hca->lock, flags);
+  spin_lock_irqsave(&vhca.lock, flags);
   attachment = find_attachment(to_vhca_qp(qp), mgid);
   if (attachment) list_del(&attachment->in_qp);
-  spin_unlock_irqrestore(&hca->lock, flags);
+  spin_unlock_irqrestore(&vhca.lock, flags);
   if (!attachment) return -EINVAL;
   kfree(attachment);
   return 0;
