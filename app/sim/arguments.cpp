@@ -35,6 +35,8 @@ Kinds of fault:
   cq-overrun                               every completion queue overruns
   stall [always]                           completions stop, with no event
   link-down, link-up, lid-change
+  rename NAME                              udev renames the device
+  sa-restrict                              for `sm`: the SA drops most table queries
   fail-command N [ERRNO]                   the Nth command from now fails
   mad-delay MS, mad-loss P, loss P         P is from 0 to 1
   clear                                    ends wedge, stall, fail-command, delay and loss
@@ -50,7 +52,8 @@ Hca parse_hca(const std::string& text) {
 LinkRate parse_rate(const std::string& text) {
   const auto rate = LinkRate::parse(text);
   if (!rate)
-    fail("--rate is SDR, DDR, QDR, FDR, EDR, HDR or NDR, with a width if not 4x; not '{}'", text);
+    fail("--rate is SDR, DDR, QDR, FDR, EDR, HDR, NDR or XDR, with a width if not 4x; not '{}'",
+         text);
   return *rate;
 }
 

@@ -44,6 +44,7 @@ class MemoryKeys {
     ByteSpan memory;
     uint64_t iova;
     bool writable;
+    bool loses_writes;
     std::vector<ByteView> unmapped{};
   };
 
@@ -55,7 +56,7 @@ class MemoryKeys {
   void remove(uint32_t key);
   void note_unmapped(ByteView memory);
 
-  // Null where there is nothing to copy: for a fault, and for kNullKey.
+  // Null where there is nothing to copy: for a fault, for kNullKey, and for a write that is lost.
   uint8_t* translate(uint32_t pd, uint32_t key, uint64_t iova, size_t length, bool write,
                      Fault& fault) {
     if (key != cached_key_ || !cached_) {
@@ -71,7 +72,7 @@ class MemoryKeys {
     for (const ByteView hole : cached_->unmapped)
       if (overlap(hole, cached_->memory.subspan(offset, length))) return nullptr;
     fault = Fault::kNone;
-    return cached_->memory.data() + offset;
+    return write && cached_->loses_writes ? nullptr : cached_->memory.data() + offset;
   }
 
  private:

@@ -17,7 +17,8 @@ class Mlx5 : public Provider {
   static constexpr unsigned kDynamicPages = 248;  // For thread domains.
   static constexpr unsigned kMaxDepth = 1 << 15;
 
-  Mlx5() : Provider(kStaticPages + kDynamicPages) {}
+  explicit Mlx5(bool write_combining)
+      : Provider(kStaticPages + kDynamicPages), write_combining_(write_combining) {}
 
   Bytes context_response(unsigned port_count) override;
   void describe(ib_uverbs_query_device_resp& device) const override;
@@ -39,6 +40,7 @@ class Mlx5 : public Provider {
   std::array<uint64_t, kStaticPages + kDynamicPages> doorbells{};
 
  private:
+  const bool write_combining_;
   unsigned registers_given_ = 0;
 };
 
@@ -161,7 +163,7 @@ Bytes Mlx5::context_response(unsigned port_count) {
   // With tot_bfregs at 0, libmlx5 would ask for its doorbell pages by ioctl.
   context.tot_bfregs = kStaticPages * kRegistersPerPage;
   context.num_dyn_bfregs = kDynamicPages * kRegistersPerPage;
-  context.bf_reg_size = kRegisterSize;
+  context.bf_reg_size = write_combining_ ? kRegisterSize : 0;
   context.log_uar_size = std::countr_zero(page_size());
   context.num_uars_per_page = 1;
   context.comp_mask = MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_DUMP_FILL_MKEY;
@@ -183,6 +185,7 @@ size_t Mlx5::doorbell_page(off_t offset) const {
   require(dynamic || command == MLX5_IB_MMAP_REGULAR_PAGE || command == MLX5_IB_MMAP_NC_PAGE ||
               command == MLX5_IB_MMAP_WC_PAGE,
           EINVAL);
+  require(write_combining_ || !(dynamic || command == MLX5_IB_MMAP_WC_PAGE), EPERM);
   require(index < (dynamic ? kDynamicPages : kStaticPages), EINVAL);
   return dynamic ? kStaticPages + index : index;
 }
@@ -229,7 +232,9 @@ QpLayout Mlx5::make_qp(ByteView driver_request, ib_uverbs_ex_create_qp&, Qpn qpn
 
 }  // namespace
 
-std::unique_ptr<Provider> make_mlx5() { return std::make_unique<Mlx5>(); }
+std::unique_ptr<Provider> make_mlx5(bool write_combining) {
+  return std::make_unique<Mlx5>(write_combining);
+}
 
 bool mlx5_wants_devx(ByteView driver_request) {
   return object_from<mlx5_ib_alloc_ucontext_req_v2>(driver_request).flags & MLX5_IB_ALLOC_UCTX_DEVX;

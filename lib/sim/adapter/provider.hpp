@@ -119,7 +119,7 @@ class Provider {
   Mapping pages_;
 };
 
-std::unique_ptr<Provider> make_mlx5();
+std::unique_ptr<Provider> make_mlx5(bool write_combining);
 std::unique_ptr<Provider> make_mlx4();
 // libmlx5 asks for DEVX first, and when that is refused it asks again without.
 bool mlx5_wants_devx(ByteView driver_request);

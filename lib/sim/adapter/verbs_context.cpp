@@ -135,7 +135,7 @@ void VerbsContext::destroy_objects() {
 }
 
 void VerbsContext::get_context(const Command& command) {
-  auto provider = device_.hca == Hca::kMlx5 ? make_mlx5() : make_mlx4();
+  auto provider = device_.hca == Hca::kMlx5 ? make_mlx5(device_.write_combining) : make_mlx4();
   auto events = std::make_shared<EventQueue>(EventQueue::Kind::kAsync);
   ib_uverbs_get_context_resp response{};
   response.async_fd = event_files_.open(events);
@@ -197,9 +197,13 @@ void VerbsContext::reg_mr(const Command& command) {
   require((request.start ^ request.hca_va) % page_size() == 0, EINVAL);
   require(!(request.access_flags & IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
   require(is_accessible(memory, writable), EFAULT);
+  using enum RelaxedOrdering;
+  const bool relaxed = request.access_flags & IBV_ACCESS_RELAXED_ORDERING;
+  require(device_.relaxed_ordering != (relaxed ? kRefused : kRequired), EINVAL);
 
   ib_uverbs_reg_mr_resp response{};
-  const uint32_t key = adapter_.keys.add({request.pd_handle, memory, request.hca_va, writable});
+  const uint32_t key = adapter_.keys.add({request.pd_handle, memory, request.hca_va, writable,
+                                          relaxed && device_.relaxed_ordering == kBroken});
   response.mr_handle = response.lkey = response.rkey = key;
   try {
     Registration& registration = mrs_.try_emplace(key, tallies()).first->second;

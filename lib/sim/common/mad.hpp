@@ -56,6 +56,8 @@ constexpr size_t rmpp_data_offset(unsigned cls) {
   return is_oui_class(cls) ? 40 : 0;
 }
 
+inline bool has_rmpp(ByteView mad) { return rmpp_data_offset(get<unsigned>(mad, kClass)) != 0; }
+
 inline bool is_response(ByteView mad) {
   const auto method = get(mad, kMethod);
   return (method & kResponseBit) || method == kTrapRepress;
@@ -114,8 +116,6 @@ enum Status : uint8_t {
   kUnsupportedVersion = 125,
 };
 
-inline bool is_active(ByteView mad) {
-  return mad::rmpp_data_offset(get<unsigned>(mad, mad::kClass)) != 0 && get(mad, kActive);
-}
+inline bool is_active(ByteView mad) { return mad::has_rmpp(mad) && get(mad, kActive); }
 
 }  // namespace ibpmd::sim::rmpp

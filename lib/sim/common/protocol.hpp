@@ -10,6 +10,9 @@ namespace ibpmd::sim {
 
 enum class Hca : uint8_t { kMlx5, kMlx4 };
 
+// What an adapter makes of memory that is registered with IBV_ACCESS_RELAXED_ORDERING.
+enum class RelaxedOrdering : uint8_t { kIgnored, kRequired, kRefused, kBroken };
+
 namespace protocol {
 
 inline constexpr const char* kDirVariable = "IBPMD_SIM_DIR";
@@ -79,6 +82,8 @@ struct NodeInfo {
   uint8_t port_number;  // Of a umad node.
   Hca hca;
   bool enforce_memlock;
+  bool write_combining;
+  RelaxedOrdering relaxed_ordering;
 };
 
 enum class CommandKind : uint32_t {

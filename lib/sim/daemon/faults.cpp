@@ -20,6 +20,7 @@ constexpr FaultSyntax kFaultKinds[] = {
     {"unwedge", "", 0, 0, true},
     {"remove", "", 0, 0, true},
     {"add", "[NAME]", 0, 1, true},
+    {"rename", "NAME", 1, 1, true},
     {"cq-overrun", "", 0, 0, true},
     {"stall", "[always]", 0, 1, true},
     {"link-down", "", 0, 0, true},
@@ -28,6 +29,7 @@ constexpr FaultSyntax kFaultKinds[] = {
     {"fail-command", "N [ERRNO]", 1, 2, true},
     {"mad-delay", "MS", 1, 1, false},
     {"mad-loss", "P", 1, 1, false},
+    {"sa-restrict", "", 0, 0, false},
     {"loss", "P", 1, 1, true},
     {"clear", "", 0, 0, false},
 };
@@ -59,6 +61,14 @@ int parse_errno(const std::string& name) {
   fail("fail-command takes an errno's name, such as ENOMEM, not '{}'", name);
 }
 
+void check_name_is_free(const Device& device, const std::string& name) {
+  check_device_name(name);
+  for (const Device& other : device.host.devices)
+    if ((&other != &device && other.name == name) ||
+        (other.has(&PortTraits::multi_plane) && other.smi_name() == name))
+      fail("{} already has a device {}", device.host.name, name);
+}
+
 }  // namespace
 
 void Faults::inject(const Words& words, const Managers::Done& done) {
@@ -70,7 +80,8 @@ void Faults::inject(const Words& words, const Managers::Done& done) {
   if (syntax.needs_adapter)
     std::erase_if(ports, [](const HostPort* port) { return port->port.node.is_switch(); });
   if (ports.empty()) fail("{} has no adapter for the fault {}", words[0], kind);
-  if (kind == "add" && !arguments.empty() && &ports.front()->device != &ports.back()->device)
+  if ((kind == "add" || kind == "rename") && !arguments.empty() &&
+      &ports.front()->device != &ports.back()->device)
     fail("say which device gets the name, as in {}/{}", ports[0]->device.host.name,
          ports[0]->device.name);
 
@@ -96,6 +107,8 @@ void Faults::inject_on_device(Device& device, const std::string& kind, const Wor
     remove(device, true, false);
   } else if (kind == "add") {
     add(device, arguments.empty() ? device.name : arguments[0]);
+  } else if (kind == "rename") {
+    rename(device, arguments[0]);
   } else if (kind == "cq-overrun") {
     subnet_.processes().notify(device, NoticeKind::kOverrun);
   } else if (kind == "stall") {
@@ -122,10 +135,13 @@ void Faults::inject_on_port(HostPort& port, const std::string& kind, const Words
     port.mad_delay = parse_milliseconds(kind, arguments[0]);
   } else if (kind == "mad-loss") {
     port.mad_loss = parse_decimal(kind, arguments[0], 1);
+  } else if (kind == "sa-restrict") {
+    port.sa_restricted = true;
   } else if (kind == "loss") {
     port.board->loss = parse_decimal(kind, arguments[0], 1);
   } else if (kind == "clear") {
     port.mad_delay = {};
+    port.sa_restricted = false;
     port.board->loss = port.mad_loss = 0;
   }
 }
@@ -192,10 +208,7 @@ void Faults::remove(Device& device, bool with_event, bool keep_link) {
 }
 
 void Faults::add(Device& device, const std::string& name) {
-  check_device_name(name);
-  for (const Device& other : device.host.devices)
-    if (&other != &device && other.name == name)
-      fail("{} already has a device {}", device.host.name, name);
+  check_name_is_free(device, name);
   if (device.health == Health::kWorking) {
     if (name == device.name) return;
     fail("{}/{} is present; remove it first", device.host.name, device.name);
@@ -219,6 +232,15 @@ void Faults::add(Device& device, const std::string& name) {
     if (port.port.state() == PortState::kDown) subnet_.fabric().retrain(port.port);
   }
   subnet_.invalidate_routes();
+}
+
+// As udev does, some time after the device has appeared. Nothing that is open notices.
+void Faults::rename(Device& device, const std::string& name) {
+  check_name_is_free(device, name);
+  if (device.health == Health::kRemoved)
+    fail("{}/{} is removed; use 'add {}'", device.host.name, device.name, name);
+  const std::string old_name = std::exchange(device.name, name);
+  subnet_.sysfs().rename(device, old_name);
 }
 
 void Faults::set_plugged(Port& port, bool plugged) {

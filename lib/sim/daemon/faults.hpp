@@ -26,6 +26,7 @@ class Faults {
   void stop_firmware(Device& device, bool keep_link);
   void remove(Device& device, bool with_event, bool keep_link);
   void add(Device& device, const std::string& name);
+  void rename(Device& device, const std::string& name);
   void set_plugged(Port& port, bool plugged);
   void change_lid(HostPort& port);
 

@@ -52,12 +52,16 @@ struct HostPort {
   Tallies tallies_at_reset;  // The adapter's counters start again from these.
   Duration mad_delay{};
   double mad_loss = 0;
+  bool sa_restricted = false;
 
   // N of umadN, and the index into ProcessPage::ports.
   [[nodiscard]] uint32_t index_in_host() const;
-  [[nodiscard]] bool has_issm() const {
-    return !traits.no_umad && !traits.no_issm && !traits.no_qp0 && !traits.ethernet;
+  // N of the umadN through which the SMI device of a multi-plane adapter offers this port.
+  [[nodiscard]] uint32_t smi_node() const { return kMaxHostPorts + index_in_host(); }
+  [[nodiscard]] bool has_qp0() const {
+    return !traits.no_qp0 && !traits.ethernet && !traits.multi_plane;
   }
+  [[nodiscard]] bool has_issm() const { return !traits.no_umad && !traits.no_issm && has_qp0(); }
 };
 
 enum class Health { kWorking, kFailed, kRemoved };
@@ -86,6 +90,7 @@ struct Device {
   std::map<Lid, std::map<Gid, std::multiset<ProcessId>>> attachments;
 
   [[nodiscard]] uint32_t id() const { return ports.front().index; }
+  [[nodiscard]] std::string smi_name() const { return "smi" + std::to_string(number); }
   [[nodiscard]] bool has(bool PortTraits::*trait) const {
     return std::ranges::any_of(ports, [trait](const HostPort& p) { return p.traits.*trait; });
   }

@@ -11,11 +11,23 @@ namespace {
 constexpr uint16_t kConnectX3 = 0x1003, kConnectX5 = 0x1017, kSwitchIb2 = 0xcf08;
 
 constexpr std::pair<std::string_view, bool PortTraits::*> kPortFlags[] = {
-    {"ethernet", &PortTraits::ethernet},         {"forbidden", &PortTraits::forbidden},
-    {"no-umad", &PortTraits::no_umad},           {"umad-forbidden", &PortTraits::umad_forbidden},
-    {"no-issm", &PortTraits::no_issm},           {"no-qp0", &PortTraits::no_qp0},
+    {"ethernet", &PortTraits::ethernet},
+    {"forbidden", &PortTraits::forbidden},
+    {"no-umad", &PortTraits::no_umad},
+    {"umad-forbidden", &PortTraits::umad_forbidden},
+    {"no-issm", &PortTraits::no_issm},
+    {"no-qp0", &PortTraits::no_qp0},
     {"grh-required", &PortTraits::grh_required},
+    {"no-write-combining", &PortTraits::no_write_combining},
+    {"multi-plane", &PortTraits::multi_plane},
 };
+
+RelaxedOrdering parse_relaxed_ordering(const std::string& value) {
+  if (value == "required") return RelaxedOrdering::kRequired;
+  if (value == "refused") return RelaxedOrdering::kRefused;
+  if (value == "broken") return RelaxedOrdering::kBroken;
+  fail("relaxed-ordering is required, refused or broken, not '{}'", value);
+}
 
 struct Setting {
   std::string target;
@@ -108,13 +120,16 @@ void apply_setting(const Setting& setting, Port& port, PortTraits& traits) {
     const auto bytes = parse_count("mtu", setting.value, 256, kMaxPayload);
     if (!std::has_single_bit(bytes)) fail("mtu is 256, 512, 1024, 2048 or 4096, not {}", bytes);
     port.mtu_cap = static_cast<Mtu>(std::countr_zero(bytes) - 7);
+  } else if (setting.key == "relaxed-ordering") {
+    traits.relaxed_ordering = parse_relaxed_ordering(setting.value);
   } else if (setting.key == "max-groups") {
     traits.max_groups = parse_count("max-groups", setting.value, 1, 16383);
     if (port.node.is_switch()) port.node.set_multicast_capacity(traits.max_groups);
   } else if (!setting.is_shape()) {
     fail(
         "--set: no property '{}'. There are devices=N, ports=N, ethernet, down, forbidden, "
-        "no-umad, umad-forbidden, no-issm, no-qp0, grh-required, mtu=BYTES and max-groups=N",
+        "no-umad, umad-forbidden, no-issm, no-qp0, grh-required, no-write-combining, "
+        "multi-plane, relaxed-ordering=HOW, mtu=BYTES and max-groups=N",
         setting.key);
   }
 }

@@ -34,6 +34,9 @@ struct PortTraits {
   bool no_issm = false;
   bool no_qp0 = false;
   bool grh_required = false;
+  bool no_write_combining = false;
+  bool multi_plane = false;
+  RelaxedOrdering relaxed_ordering = RelaxedOrdering::kIgnored;
   unsigned max_groups = 8192;
 };
 

@@ -49,7 +49,7 @@ Session::Result Session::execute(const protocol::Request& request, ByteView body
     case Op::kAttribute:
       return read_attribute(request, as_text(body));
     case Op::kOpenUmad:
-      return open_umad(port_of_node(request.argument));
+      return open_umad(port_of_node(request.argument), request.argument >= kMaxHostPorts);
     case Op::kOpenIssm:
       return open_issm(port_of_node(request.argument));
     case Op::kWrite:
@@ -71,12 +71,14 @@ Session::Result Session::execute(const protocol::Request& request, ByteView body
 Session::Result Session::read_attribute(const protocol::Request& request, std::string_view path) {
   for (Device& device : host_.devices) {
     for (const HostPort& port : device.ports) {
-      const std::string folder = fmt::format("{}/ports/{}/", device.name, port.port.number);
+      const bool via_smi = port.traits.multi_plane && path.starts_with(device.smi_name() + "/");
+      const std::string folder =
+          fmt::format("{}/ports/{}/", via_smi ? device.smi_name() : device.name, port.port.number);
       if (!path.starts_with(folder) || device.health == Health::kRemoved) continue;
       const std::string_view name = path.substr(folder.size());
       if (name.starts_with("counters/")) subnet_.processes().collect();
       const auto text =
-          Sysfs::live_attribute(port, name, subnet_.processes().tallies_since_reset(port));
+          Sysfs::live_attribute(port, name, subnet_.processes().tallies_since_reset(port), via_smi);
       require(text.has_value(), ENOENT);
       hang_if_wedged(device, request);
       require(device.health == Health::kWorking, dead_firmware_error(subnet_.options().hca));
@@ -90,17 +92,19 @@ HostPort& Session::port_of_node(uint32_t number) {
   require(!port_, EINVAL);
   for (Device& device : host_.devices)
     for (HostPort& port : device.ports)
-      if (port.index_in_host() == number && device.health != Health::kRemoved) return port;
+      if (device.health != Health::kRemoved &&
+          (number == port.index_in_host() ||
+           (port.traits.multi_plane && number == port.smi_node())))
+        return port;
   throw Errno{ENOENT};
 }
 
-Session::Result Session::open_umad(HostPort& port) {
+Session::Result Session::open_umad(HostPort& port, bool via_smi) {
   require(!port.traits.no_umad, ENOENT);
   require(!port.traits.umad_forbidden, EACCES);
   count_command(port.device);
   Result result = opened(port);
-  const UmadFile::Limits limits{!port.traits.no_qp0 && !port.traits.ethernet,
-                                port.traits.grh_required};
+  const UmadFile::Limits limits{via_smi || port.has_qp0(), !via_smi, port.traits.grh_required};
   umad_.emplace(port.mads, port.port, limits, [this](ByteView message) {
     if (mads_->backlog() > kMaxUnreadMadBytes) return;
     mads_->send(bytes_of(static_cast<uint32_t>(message.size())));
@@ -137,7 +141,8 @@ Bytes Session::describe(const HostPort& port) {
       protocol::NodeInfo{device.id(), device.incarnation, device.node.guid, port.traits.max_groups,
                          device.node.device_id, static_cast<uint8_t>(device.ports.size()),
                          static_cast<uint8_t>(port.port.number), subnet_.options().hca,
-                         subnet_.options().enforce_memlock}));
+                         subnet_.options().enforce_memlock, !port.traits.no_write_combining,
+                         port.traits.relaxed_ordering}));
 }
 
 Session::Result Session::execute_on_file(const protocol::Request& request, ByteView body) {
@@ -228,7 +233,7 @@ Session::Result Session::query_port(const HostPort& host_port) {
   reply.flags = ethernet || host_port.traits.grh_required ? IBV_QPF_GRH_REQUIRED : 0;
   reply.state = raw(shown_state(host_port));
   reply.phys_state = raw(shown_physical_state(host_port));
-  reply.port_cap_flags = get(port.info, kCapabilities);
+  reply.port_cap_flags = shown_capabilities(host_port);
   reply.active_width = port.rate.width_code();
   reply.active_speed = port.rate.speed->verbs_code;
   reply.max_mtu = raw(port.mtu_cap);

@@ -24,7 +24,7 @@ class Session : PortFile {
   Result execute_on_adapter(const protocol::Request& request, ByteView body);
   Result read_attribute(const protocol::Request& request, std::string_view path);
   HostPort& port_of_node(uint32_t number);
-  Result open_umad(HostPort& port);
+  Result open_umad(HostPort& port, bool via_smi);
   Result open_issm(HostPort& port);
   Result open_verbs(uint32_t number);
   Result opened(HostPort& port);

@@ -44,6 +44,7 @@ Words active_faults(const HostPort& port) {
     faults.push_back(fmt::format(
         "mad-delay {}", std::chrono::duration<double, std::milli>(port.mad_delay).count()));
   if (port.mad_loss > 0) faults.push_back(fmt::format("mad-loss {}", port.mad_loss));
+  if (port.sa_restricted) faults.emplace_back("sa-restrict");
   if (port.board->loss > 0) faults.push_back(fmt::format("loss {}", port.board->loss.load()));
   return faults;
 }

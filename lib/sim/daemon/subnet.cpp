@@ -17,6 +17,15 @@ bool is_well_formed(const Packet& packet) {
          !packet.is_multicast() && (packet.is_smp() || packet.header.qkey == mad::kGsiQkey);
 }
 
+// What NVIDIA's SM drops in silence under its "enhanced trust model".
+bool is_restricted_query(ByteView mad) {
+  constexpr unsigned kNodeRecord = 0x11, kLinkRecord = 0x20, kMcMemberRecord = 0x38;
+  if (get(mad, mad::kClass) != mad::kSubnetAdmin || mad::is_response(mad)) return false;
+  const auto attribute = get(mad, mad::kAttribute);
+  return attribute == kNodeRecord || attribute == kLinkRecord ||
+         (attribute == kMcMemberRecord && get(mad, mad::kMethod) == mad::kGetTable);
+}
+
 }  // namespace
 
 Subnet::Subnet(Plan& plan, Loop& loop, std::string state_folder)
@@ -197,7 +206,7 @@ void Subnet::pass_faults(Port& arrival, Packet packet) {
   const Duration delay =
       mad::is_response(packet.payload) ? std::max(from.mad_delay, to.mad_delay) : Duration{};
   missed_smps_ |= packet.is_smp() && (lost || delay > std::chrono::milliseconds(100));
-  if (lost) return;
+  if (lost || (to.sa_restricted && &from != &to && is_restricted_query(packet.payload))) return;
   if (delay == Duration{}) return deliver_mad(arrival, std::move(packet));
   const auto entry = delayed_.emplace(delayed_.end(), loop_.scheduler());
   entry->timer.start(delay, [this, entry, &arrival, held = std::move(packet)] {

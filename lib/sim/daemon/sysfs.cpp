@@ -58,6 +58,11 @@ PhysicalState shown_physical_state(const HostPort& port) {
   return shown_state(port) > PortState::kDown ? PhysicalState::kLinkUp : port.port.physical_state();
 }
 
+uint32_t shown_capabilities(const HostPort& port) {
+  return get<uint32_t>(port.port.info, port_info::kCapabilities) |
+         (port.traits.multi_plane ? uint32_t{port_info::kIsSmDisabled} : 0);
+}
+
 std::string_view state_name(PortState state) {
   return std::array{"NOP", "DOWN", "INIT", "ARMED", "ACTIVE"}.at(raw(state));
 }
@@ -94,7 +99,11 @@ std::vector<std::pair<std::string, std::string>> Sysfs::places(const Device& dev
   for (const HostPort& port : device.ports) {
     place_node("infiniband_mad", "umad", port.index_in_host(), !port.traits.no_umad);
     place_node("infiniband_mad", "issm", port.index_in_host(), port.has_issm());
+    if (port.traits.multi_plane)
+      place_node("infiniband_mad", "umad", port.smi_node(), !port.traits.no_umad);
   }
+  if (device.has(&PortTraits::multi_plane))
+    found.emplace_back(spare + "smi", root + "/sys/class/infiniband/" + device.smi_name());
   if (!device.node.is_switch()) place_node("infiniband_verbs", "uverbs", device.number, true);
   return found;
 }
@@ -104,10 +113,40 @@ void Sysfs::add(const Device& device) const {
   // libibverbs tells a new device from one that it has cached by this time alone.
   const std::array<timespec, 2> times{{{0, UTIME_OMIT}, {time(nullptr), device.incarnation}}};
   utimensat(AT_FDCWD, (spare_folder(device) + "device").c_str(), times.data(), 0);
+  write_name(device);
+  for (const auto& [spare, shown] : places(device)) fs::rename(spare, shown);
+}
+
+// The folder keeps its time, so libibverbs goes on using the name that it has cached.
+void Sysfs::rename(const Device& device, const std::string& old_name) const {
+  if (!device.host.has_sysfs) return;
+  const fs::path shown = places(device).front().second;
+  fs::rename(shown.parent_path() / old_name, shown);
+  write_name(device);
+}
+
+void Sysfs::write_name(const Device& device) const {
   // Every node's ibdev is a link to this.
   const std::string name_file = spare_folder(device) + "ibdev";
   if (read_text(name_file) != device.name + "\n") write_text(name_file, device.name + "\n");
-  for (const auto& [spare, shown] : places(device)) fs::rename(spare, shown);
+  if (!device.has(&PortTraits::multi_plane)) return;
+  const std::string link = spare_folder(device) + "parent";
+  fs::remove(link);
+  fs::create_symlink(places(device).front().second, link);
+}
+
+// It has umad nodes but no uverbs node, and otherwise shows what its parent does.
+void Sysfs::write_smi_device(const Device& device) const {
+  const std::string spare = spare_folder(device);
+  fs::create_symlink(spare + "parent", spare + "smi");
+  for (const HostPort& port : device.ports) {
+    if (!port.traits.multi_plane) continue;
+    const std::string node = fmt::format("{}umad{}", spare, port.smi_node());
+    FolderWriter(node)
+        .add("port", fmt::format("{}\n", port.port.number))
+        .add("ibdev", device.smi_name() + "\n");
+    fs::create_symlink("/dev/null", node + ".dev");
+  }
 }
 
 void Sysfs::remove(const Device& device) const {
@@ -137,6 +176,7 @@ void Sysfs::write_device(const Device& device) const {
                                    is_mlx5 ? "1017" : "1003"))
       .add("numa_node", "-1\n");
   for (const HostPort& port : device.ports) write_port(port);
+  if (device.has(&PortTraits::multi_plane)) write_smi_device(device);
 
   if (node.is_switch()) return;
   const std::string uverbs = fmt::format("uverbs{}", device.number);
@@ -203,7 +243,7 @@ void Sysfs::update_tables(const HostPort& port, const HostPort::Watched& before)
 }
 
 std::optional<std::string> Sysfs::live_attribute(const HostPort& port, std::string_view name,
-                                                 const Tallies& tallies) {
+                                                 const Tallies& tallies, bool via_smi) {
   using namespace port_info;
   constexpr std::array kPhysicalNames{
       "<unknown>", "Sleep", "Polling", "Disabled", "PortConfigurationTraining", "LinkUp"};
@@ -216,7 +256,8 @@ std::optional<std::string> Sysfs::live_attribute(const HostPort& port, std::stri
   if (name == "lid_mask_count") return std::to_string(get(info, kLmc));
   if (name == "sm_lid") return fmt::format("{:#x}", get(info, kSmLid));
   if (name == "sm_sl") return std::to_string(get(info, kSmSl));
-  if (name == "cap_mask") return fmt::format("{:#010x}", get(info, kCapabilities));
+  if (name == "cap_mask")
+    return fmt::format("{:#010x}", via_smi ? get(info, kCapabilities) : shown_capabilities(port));
   if (name == "phys_state") return fmt::format("{}: {}", physical, kPhysicalNames.at(physical));
   if (name == "state")
     return fmt::format("{}: {}", raw(shown_state(port)), state_name(shown_state(port)));

@@ -20,12 +20,14 @@ constexpr Field kMKey{0, 64}, kGidPrefix{64, 64}, kLid{128, 16}, kSmLid{144, 16}
     kPKeyViolations{368, 16}, kQKeyViolations{384, 16}, kGuidCap{400, 8}, kClientReregister{408, 1},
     kSubnetTimeout{411, 5}, kResponseTime{419, 5}, kErrorThresholds{424, 8},
     kCapabilities2{480, 16}, kExtendedSpeedActive{496, 4}, kExtendedSpeedSupported{500, 4},
-    kExtendedSpeedEnabled{507, 5};
+    kExtendedSpeedEnabled{507, 5}, kExtendedSpeed2Active{449, 2}, kExtendedSpeed2Supported{451, 2},
+    kExtendedSpeed2Enabled{453, 3};
 
 enum Capability : uint32_t {
   kIsSm = 1U << 1,
   kHasTraps = 1U << 3,
   kHasSlMapping = 1U << 6,
+  kIsSmDisabled = 1U << 10,
   kHasSystemImageGuid = 1U << 11,
   kHasExtendedSpeeds = 1U << 14,
   kHasCapabilities2 = 1U << 15,

@@ -10,11 +10,13 @@ namespace ibpmd::sim {
 namespace {
 
 constexpr unsigned kSwitchPKeys = 32, kSwitchMlids = 1024, kEightVls = 4;
-constexpr unsigned kCan2x = 1U << 4, kCanHdr = 1U << 5, kCanNdr = 1U << 10;
+constexpr unsigned kCan2x = 1U << 4, kCanHdr = 1U << 5, kCanNdr = 1U << 10,
+                   kHasExtendedSpeeds2 = 1U << 11, kCanXdr = 1U << 12;
 
 constexpr Speed kSpeeds[] = {
-    {"SDR", 2.5, 1, 0, 1}, {"DDR", 5, 2, 0, 2},   {"QDR", 10, 4, 0, 4},  {"FDR10", 10, 4, 0, 8},
-    {"FDR", 14, 4, 1, 16}, {"EDR", 25, 4, 2, 32}, {"HDR", 50, 4, 4, 64}, {"NDR", 100, 4, 8, 128},
+    {"SDR", 2.5, 1, 0, 1},  {"DDR", 5, 2, 0, 2},     {"QDR", 10, 4, 0, 4},
+    {"FDR10", 10, 4, 0, 8}, {"FDR", 14, 4, 1, 16},   {"EDR", 25, 4, 2, 32},
+    {"HDR", 50, 4, 4, 64},  {"NDR", 100, 4, 8, 128}, {"XDR", 200, 4, 8, 128, 1},
 };
 
 // The codes are single bits, and a port supports all that are slower than its own.
@@ -66,6 +68,9 @@ void Port::power_on() {
   for (const Field field : {kExtendedSpeedSupported, kExtendedSpeedEnabled})
     put(info, field, and_slower(rate.speed->extended_code));
   put(info, kExtendedSpeedActive, rate.speed->extended_code);
+  for (const Field field :
+       {kExtendedSpeed2Active, kExtendedSpeed2Supported, kExtendedSpeed2Enabled})
+    put(info, field, rate.speed->extended2_code);
   put(info, kMtuCap, mtu_cap);
   put(info, kNeighborMtu, mtu_cap);
   put(info, kVlCap, kEightVls);
@@ -80,7 +85,7 @@ void Port::power_on() {
   put(info, kCapabilities,
       kHasTraps | kHasSlMapping | kHasSystemImageGuid | kHasExtendedSpeeds | kHasCapabilities2 |
           (node.is_switch() ? kHasMulticastTop : kHasCapabilityNotice | kHasClientReregister));
-  put(info, kCapabilities2, kCan2x | kCanHdr | kCanNdr);
+  put(info, kCapabilities2, kCan2x | kCanHdr | kCanNdr | kHasExtendedSpeeds2 | kCanXdr);
 }
 
 std::optional<uint8_t> Port::find_gid(const Gid& wanted) const {

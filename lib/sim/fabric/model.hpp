@@ -48,9 +48,10 @@ enum Counter {
 struct Speed {
   std::string_view name;
   double lane_gbps;
-  uint8_t code;           // PortInfo's LinkSpeedActive.
-  uint8_t extended_code;  // PortInfo's LinkSpeedExtActive.
-  uint8_t verbs_code;
+  uint8_t code;                // PortInfo's LinkSpeedActive.
+  uint8_t extended_code;       // PortInfo's LinkSpeedExtActive.
+  uint8_t verbs_code;          // ibv_port_attr's active_speed, which stops at NDR.
+  uint8_t extended2_code = 0;  // PortInfo's LinkSpeedExtActive2.
 };
 
 struct LinkRate {

@@ -15,6 +15,15 @@ bool same_transaction(ByteView a, ByteView b) {
   return get(a, mad::kTid) == get(b, mad::kTid) && get(a, mad::kClass) == get(b, mad::kClass);
 }
 
+constexpr unsigned kConnectionManagement = 0x07;
+
+// Linux 6.17's get_sol_fc_max_outstanding(), at the default recv_queue_size. It goes by the class
+// that the agent registered, not by what the agent sends.
+unsigned credits_of(unsigned cls) {
+  if (cls == mad::kSubnetAdmin) return 16;
+  return cls == 0 || cls == kConnectionManagement || mad::is_subnet_class(cls) ? 128 : 0;
+}
+
 }  // namespace
 
 MadAgent::MadAgent(Fabric& fabric, Scheduler& scheduler, Port& port,
@@ -24,13 +33,15 @@ MadAgent::MadAgent(Fabric& fabric, Scheduler& scheduler, Port& port,
       port_(port),
       registration_(registration),
       tid_high_(tid_high),
-      receive_(std::move(receive)) {}
+      receive_(std::move(receive)),
+      credits_(credits_of(registration.mgmt_class)) {}
 
 int MadAgent::send(Outgoing outgoing) {
   Bytes& mad = outgoing.mad;
   const bool segmented = kernel_rmpp() && rmpp::is_active(mad);
   const bool user_segment = !kernel_rmpp() && rmpp::is_active(mad);
   if (!segmented && mad.size() > mad::kSize) return -EINVAL;
+  if (registration_.rmpp_version != 0 && !mad::has_rmpp(mad)) return -EINVAL;
   if (!mad::is_response(mad)) put(mad, mad::kTidHigh, tid_high_);
   if (!user_segment && is_duplicate(outgoing)) return -EINVAL;
 
@@ -41,12 +52,42 @@ int MadAgent::send(Outgoing outgoing) {
     return 0;
   }
   mad.resize(mad::kSize);
-  if (kernel_rmpp() && mad::rmpp_data_offset(get<unsigned>(mad, mad::kClass)) != 0)
-    std::fill(mad.begin() + mad::kHeaderSize, mad.begin() + rmpp::kHeaderEnd, 0);
+  if (kernel_rmpp()) std::fill(mad.begin() + mad::kHeaderSize, mad.begin() + rmpp::kHeaderEnd, 0);
+  const bool limited = needs_credit(outgoing);
+  if (limited && credits_taken_ == credits_) {
+    backlog_.emplace_back(std::move(outgoing), scheduler_);
+    return 0;
+  }
   if (!transmit(outgoing.to, mad)) return -EINVAL;
-  if (const Duration timeout = outgoing.timeout; timeout != 0s)
-    wait(sends_.emplace(sends_.end(), std::move(outgoing), scheduler_), timeout);
+  if (outgoing.timeout == 0s) return 0;
+  const auto send = sends_.emplace(sends_.end(), std::move(outgoing), scheduler_);
+  if (limited) take_credit(send);
+  wait(send, send->timeout);
   return 0;
+}
+
+bool MadAgent::needs_credit(const Outgoing& outgoing) const {
+  const auto cls = get<unsigned>(outgoing.mad, mad::kClass);
+  return credits_ != 0 && outgoing.timeout != 0s &&
+         !(registration_.rmpp_version != 0 && rmpp::is_active(outgoing.mad)) &&
+         (cls == mad::kSubnetAdmin || cls == kConnectionManagement || mad::is_subnet_class(cls));
+}
+
+void MadAgent::take_credit(Sends::iterator send) {
+  send->holds_credit = true;
+  ++credits_taken_;
+}
+
+// Its credit goes to the oldest request of the backlog.
+void MadAgent::finish(Sends::iterator send) {
+  credits_taken_ -= send->holds_credit;
+  sends_.erase(send);
+  if (backlog_.empty() || credits_taken_ == credits_) return;
+  const auto next = backlog_.begin();
+  sends_.splice(sends_.end(), backlog_, next);
+  take_credit(next);
+  wait(next, next->timeout);
+  transmit(next->to, next->mad);
 }
 
 void MadAgent::receive(const Address& from, Bytes mad) {
@@ -58,10 +99,11 @@ void MadAgent::receive(const Address& from, Bytes mad) {
 
 bool MadAgent::is_duplicate(const Outgoing& outgoing) const {
   const bool response = mad::is_response(outgoing.mad);
-  return std::ranges::any_of(sends_, [&](const Send& send) {
+  const auto equal = [&](const Send& send) {
     return same_transaction(send.mad, outgoing.mad) && mad::is_response(send.mad) == response &&
            (!response || send.to.lid == outgoing.to.lid);
-  });
+  };
+  return std::ranges::any_of(sends_, equal) || std::ranges::any_of(backlog_, equal);
 }
 
 // A response may come from any LID. An ACK of our own response must come from where that went.
@@ -110,7 +152,7 @@ void MadAgent::wait(Sends::iterator send, Duration time) {
 void MadAgent::retry_or_give_up(Sends::iterator send) {
   if (send->retries_left == 0 || (send->segments && send->segments->done())) {
     send->on_timeout(ByteView(send->mad).first(mad::kHeaderSize));
-    sends_.erase(send);
+    finish(send);
     return;
   }
   --send->retries_left;
@@ -127,7 +169,7 @@ void MadAgent::complete(const Address& from, Bytes mad) {
   if (mad::is_response(mad)) {
     const auto send = find_send(from, mad);
     if (send != sends_.end())
-      sends_.erase(send);
+      finish(send);
     else if (kernel_rmpp() || !rmpp::is_active(mad))
       return;  // late or unasked for; only the segments of user-space RMPP pass unmatched
   }

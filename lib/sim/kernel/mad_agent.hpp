@@ -1,5 +1,5 @@
-// One registered MAD agent as the kernel keeps it: sends in progress, response matching, retries,
-// RMPP.
+// One registered MAD agent as the kernel keeps it: sends in progress, flow control, response
+// matching, retries, RMPP.
 #pragma once
 
 #include <bitset>
@@ -60,6 +60,7 @@ class MadAgent {
     unsigned retries_left;
     Timer timer;
     std::optional<rmpp::Sender> segments;
+    bool holds_credit = false;
   };
 
   struct Reassembly {
@@ -73,6 +74,9 @@ class MadAgent {
 
   bool kernel_rmpp() const { return registration_.rmpp_version != 0 && !registration_.user_rmpp; }
   bool is_duplicate(const Outgoing& outgoing) const;
+  bool needs_credit(const Outgoing& outgoing) const;
+  void take_credit(Sends::iterator send);
+  void finish(Sends::iterator send);
   Sends::iterator find_send(const Address& from, ByteView mad);
   bool transmit(const Address& to, Bytes mad);
   void send_window(Sends::iterator send);
@@ -90,6 +94,9 @@ class MadAgent {
   const uint32_t tid_high_;
   Receive receive_;
   Sends sends_;
+  const unsigned credits_;  // How many requests may be unanswered. 0 for no limit.
+  unsigned credits_taken_ = 0;
+  Sends backlog_;  // Requests that wait for a credit, their timers not running.
   std::map<TransferKey, Reassembly> reassemblies_;
 };
 

@@ -125,6 +125,7 @@ int UmadFile::add_agent(const Registration& registration, ByteSpan argument) {
   auto* const slot = std::ranges::find(agents_, nullptr);
   if (slot == agents_.end()) return -ENOMEM;
   if (registration.qp == mad::kSmiQp && !limits_.has_qp0) return -EPROTONOSUPPORT;
+  if (registration.qp == mad::kGsiQp && !limits_.has_qp1) return -EPROTONOSUPPORT;
   const auto id = static_cast<uint32_t>(slot - agents_.begin());
   *slot = layer_.add(registration, [this, id](const Address& from, const Bytes& mad) {
     on_receive(id, from, mad);

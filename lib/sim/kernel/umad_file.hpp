@@ -11,6 +11,7 @@ class UmadFile {
  public:
   struct Limits {
     bool has_qp0;
+    bool has_qp1;
     bool grh_required;
   };
 

@@ -60,7 +60,8 @@ class UmadNode : public File {
     if (request == IB_USER_MAD_ENABLE_PKEY)
       has_new_header_ = true;
     else
-      agents_[object_from<uint32_t>(bytes)] = request != IB_USER_MAD_UNREGISTER_AGENT;
+      agents_[object_from<uint32_t>(bytes)] = {request != IB_USER_MAD_UNREGISTER_AGENT,
+                                               asks_for_rmpp(request, bytes)};
     return answer.result;
   }
 
@@ -70,11 +71,23 @@ class UmadNode : public File {
   }
 
  private:
+  struct Agent {
+    bool registered = false;
+    bool rmpp_only = false;
+  };
+
   static constexpr size_t kFirstSegment = sizeof(ib_user_mad_hdr) + mad::kSize;
   static constexpr size_t kMaxRemembered = 1 << 16;
 
   void require_device() const {
     require(daemon_.board().port(node_.device).registered == node_.incarnation, EIO);
+  }
+
+  static bool asks_for_rmpp(unsigned long request, ByteView argument) {
+    if (request == IB_USER_MAD_REGISTER_AGENT)
+      return object_from<ib_user_mad_reg_req>(argument).rmpp_version != 0;
+    return request == IB_USER_MAD_REGISTER_AGENT2 &&
+           object_from<ib_user_mad_reg_req2>(argument).rmpp_version != 0;
   }
 
   static uint64_t transaction_of(ByteView message) {
@@ -95,7 +108,8 @@ class UmadNode : public File {
     if (header.timeout_ms != 0 || (rmpp::is_active(mad) && get(mad, rmpp::kType) == rmpp::kData))
       pending_.insert(transaction_of(bytes));
     may_post_ = pending_.size() < kMaxRemembered;
-    return header.id < agents_.size() && agents_[header.id] && !header.grh_present &&
+    return header.id < agents_.size() && agents_[header.id].registered &&
+           (!agents_[header.id].rmpp_only || mad::has_rmpp(mad)) && !header.grh_present &&
            mad.size() == mad::kSize &&
            (get(mad, mad::kClass) != mad::kSubnetDirected ||
             mad::starts_at(mad, node_.port_number));
@@ -138,7 +152,7 @@ class UmadNode : public File {
   std::mutex mutex_;
   bool may_post_ = false;
   bool has_new_header_ = false;
-  std::array<bool, 32> agents_{};
+  std::array<Agent, 32> agents_{};
   std::unordered_set<uint64_t> pending_;  // Requests that a new one might duplicate.
 };
 

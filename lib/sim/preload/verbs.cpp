@@ -1,5 +1,8 @@
 // /dev/infiniband/uverbsN, and the event descriptors that its commands make.
 #include <fcntl.h>
+#include <rdma/ib_user_ioctl_cmds.h>
+#include <rdma/ib_user_ioctl_verbs.h>
+#include <rdma/rdma_user_ioctl_cmds.h>
 
 #include "ibpmd/sim/adapter/verbs_context.hpp"
 #include "ibpmd/sim/preload/device_thread.hpp"
@@ -43,6 +46,8 @@ class VerbsFile : public File {
       return file ? file->queue : nullptr;
     };
     context_ = new VerbsContext(*adapter, node, {open_events, find_events});
+    is_mlx5_ = node.hca == Hca::kMlx5;
+    has_ioctls_ = node.relaxed_ordering != RelaxedOrdering::kIgnored;
   }
 
   // A forked child leaves its parent's context alone.
@@ -70,6 +75,21 @@ class VerbsFile : public File {
     return bytes.size();
   }
 
+  // libibverbs passes IBV_ACCESS_RELAXED_ORDERING on only if it has made the context by ioctl. For
+  // any other method it falls back to write().
+  int ioctl(unsigned long request, void* argument) override {
+    if (request != RDMA_VERBS_IOCTL || !has_ioctls_) return File::ioctl(request, argument);
+    auto& call = *static_cast<ib_uverbs_ioctl_hdr*>(argument);
+    if (call.object_id == UVERBS_OBJECT_DEVICE && call.method_id == UVERBS_METHOD_GET_CONTEXT) {
+      get_context(call);
+    } else {
+      require(call.object_id == UVERBS_OBJECT_ASYNC_EVENT && async_fd_ >= 0, EPROTONOSUPPORT);
+      attribute(call, UVERBS_ATTR_ASYNC_EVENT_ALLOC_FD_HANDLE).data_s64 =
+          std::exchange(async_fd_, -1);
+    }
+    return 0;
+  }
+
   void* map(void* address, size_t length, int protection, int flags, off_t offset) override {
     require(!is_inherited(), EACCES);
     const DeviceThread::Access adapter(device_);
@@ -79,6 +99,41 @@ class VerbsFile : public File {
   void close() override { admit(protocol::CommandKind::kClose); }
 
  private:
+  static ib_uverbs_attr& attribute(ib_uverbs_ioctl_hdr& call, uint16_t id) {
+    const std::span<ib_uverbs_attr> all(&call.attrs[0], call.num_attrs);
+    const auto found = std::ranges::find(all, id, &ib_uverbs_attr::attr_id);
+    require(found != all.end(), EPROTONOSUPPORT);
+    return *found;
+  }
+
+  static ByteSpan pointed_at(const ib_uverbs_attr& pointer) {
+    return {reinterpret_cast<uint8_t*>(pointer.data), pointer.len};
+  }
+
+  // Rewrites it as the classic command.
+  void get_context(ib_uverbs_ioctl_hdr& call) {
+    const ByteSpan driver_response = pointed_at(attribute(call, UVERBS_ATTR_UHW_OUT));
+    const ByteView driver_request =
+        is_mlx5_ ? pointed_at(attribute(call, UVERBS_ATTR_UHW_IN)) : ByteView{};
+    Bytes response(sizeof(ib_uverbs_get_context_resp) + driver_response.size());
+    const size_t size =
+        sizeof(ib_uverbs_cmd_hdr) + sizeof(ib_uverbs_get_context) + driver_request.size();
+    Bytes command = to_bytes(
+        bytes_of(ib_uverbs_cmd_hdr{IB_USER_VERBS_CMD_GET_CONTEXT, static_cast<uint16_t>(size / 4),
+                                   static_cast<uint16_t>(response.size() / 4)}));
+    append(command, bytes_of(reinterpret_cast<uint64_t>(response.data())));
+    append(command, driver_request);
+    write(command);
+
+    const auto core = object_from<ib_uverbs_get_context_resp>(response);
+    std::copy(response.begin() + sizeof core, response.end(), driver_response.begin());
+    store(pointed_at(attribute(call, UVERBS_ATTR_GET_CONTEXT_NUM_COMP_VECTORS)).data(),
+          core.num_comp_vectors);
+    store(pointed_at(attribute(call, UVERBS_ATTR_GET_CONTEXT_CORE_SUPPORT)).data(),
+          uint64_t{IB_UVERBS_CORE_SUPPORT_OPTIONAL_MR_ACCESS});
+    async_fd_ = static_cast<int>(core.async_fd);
+  }
+
   int admit(protocol::CommandKind kind) {
     return call_adapter(device_.daemon(), protocol::Op::kAdmit, raw(kind),
                         bytes_of(context_->call()))
@@ -87,6 +142,9 @@ class VerbsFile : public File {
 
   DeviceThread& device_;
   VerbsContext* context_;
+  bool has_ioctls_;
+  bool is_mlx5_;
+  int async_fd_ = -1;  // From the making of the context until the library asks for it.
 };
 
 }  // namespace
