@@ -46,7 +46,7 @@ class IBPMD_MAD_API UmadPort : public Transport {
   // An error names the device node that is missing or forbidden, and the fix.
   [[nodiscard]] static Result<std::unique_ptr<UmadPort>> open(const UmadConfig& config);
 
-  // Readable when receive() has something; POLLERR once the device is gone.
+  // Readable when receive() has something, and always ready once the device is gone.
   [[nodiscard]] virtual int fd() const noexcept = 0;
   // False if not asked for, or refused. SMPs then fail with kTransport; all else works.
   [[nodiscard]] virtual bool can_send_smps() const noexcept = 0;

@@ -27,7 +27,7 @@ TEST(Devargs, EveryKeyIsRead) {
   const Devargs devargs = parse_devargs(
       "dev=mlx5_1,port=2,pkey=0x8001,ip=10.0.0.1/24,ip=fd00::1/64,gw=10.0.0.254,group=ff05::2,"
       "path=verbs,poller=inline,single_qp=1,id=255,leave_groups=1,traps=1,command_ms=5,"
-      "watchdog_ms=0,removal_ms=7,reset_limit=0,");
+      "watchdog_ms=0,removal_ms=7,reset_limit=0,relaxed_ordering=0,");
   EXPECT_EQ(devargs.choice.device, "mlx5_1");
   EXPECT_EQ(devargs.choice.port, 2);
   EXPECT_EQ(devargs.pkey, PKey{0x8001});
@@ -43,6 +43,7 @@ TEST(Devargs, EveryKeyIsRead) {
   EXPECT_EQ(devargs.watchdog, 0ms);
   EXPECT_EQ(devargs.removal, 7ms);
   EXPECT_EQ(devargs.reset_limit, 0U);
+  EXPECT_EQ(devargs.relaxed_ordering, false);
 }
 
 TEST(Devargs, ADeviceMayBeNamedByItsPortGuid) {
@@ -61,7 +62,8 @@ TEST(Devargs, ABadValueIsQuotedWithWhatIsExpected) {
   for (const std::string text :
        {"dev=", "dev=0xzz", "port=0", "port=one", "pkey=0", "pkey=0x8000", "pkey=0x10000",
         "ip=10.0.0.1", "ip=10.0.0.1/33", "ip=224.0.0.1/8", "gw=ff02::1", "group=10.0.0.1",
-        "path=fast", "poller=", "single_qp=yes", "id=256", "id=-1", "command_ms=0"}) {
+        "path=fast", "poller=", "single_qp=yes", "id=256", "id=-1", "command_ms=0",
+        "relaxed_ordering=on"}) {
     EXPECT_TRUE(complaint_about(text).starts_with("bad device argument " + text + ": expected "))
         << complaint_about(text);
   }

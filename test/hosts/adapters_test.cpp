@@ -172,7 +172,7 @@ TEST_F(Adapters, AResetLeaksNothingThoughAnotherListedTheDevicesFirst) {
   ibv_pd* const domain = ibv_alloc_pd(context.get());
   Port port{on(kSpare, "reset_limit=0"), pool, {.rx_descriptors = 1024, .tx_descriptors = 4096}};
   const Events events{port.id()};
-  const auto heap_after_reset = [&, resets = 0U]() mutable {
+  auto heap_after_reset = [&, resets = 0U]() mutable {
     inject("fatal silent keep-link", kSpare);
     EXPECT_TRUE(events.await("recovered", ++resets));
     const struct mallinfo2 heap = mallinfo2();

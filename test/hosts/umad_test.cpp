@@ -2,6 +2,8 @@
 #include <gtest/gtest.h>
 #include <infiniband/umad.h>
 
+#include <algorithm>
+
 #include "hosts/devices.hpp"
 #include "ibpmd/mad/client.hpp"
 #include "ibpmd/mad/perf.hpp"

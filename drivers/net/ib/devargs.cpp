@@ -69,6 +69,12 @@ std::optional<hca::Access> read_path(const Argument& argument) {
   return std::nullopt;
 }
 
+std::optional<bool> read_relaxed_ordering(const Argument& argument) {
+  if (argument.value == "0" || argument.value == "1") return argument.value == "1";
+  if (argument.value != "auto") argument.reject("auto, 0 or 1");
+  return std::nullopt;
+}
+
 PollerMode read_poller(const Argument& argument) {
   if (argument.value == "service") return PollerMode::kService;
   if (argument.value == "inline") return PollerMode::kInline;
@@ -99,6 +105,8 @@ void read_single(const Argument& argument, Devargs& devargs) {
     devargs.pkey = read_pkey(argument);
   } else if (key == "path") {
     devargs.path = read_path(argument);
+  } else if (key == "relaxed_ordering") {
+    devargs.relaxed_ordering = read_relaxed_ordering(argument);
   } else if (key == "poller") {
     devargs.poller = read_poller(argument);
   } else if (key == "single_qp") {

@@ -19,6 +19,7 @@ struct Devargs {
   std::optional<PKey> pkey;
   ipoib::Config ipoib;  // Without the GUID and the P_Key, which come from the port.
   std::optional<hca::Access> path;
+  std::optional<bool> relaxed_ordering;  // Nothing for auto.
   PollerMode poller = PollerMode::kAuto;
   bool single_qp = false;
   bool traps = false;
@@ -32,7 +33,7 @@ inline constexpr char kDevargsSummary[] =
     "dev=<name|guid> port=<number> pkey=<key> ip=<address/length> gw=<address> group=<address> "
     "path=<auto|direct|verbs> poller=<auto|service|inline> single_qp=<0|1> id=<0-255> "
     "leave_groups=<0|1> traps=<0|1> command_ms=<ms> watchdog_ms=<ms> removal_ms=<ms> "
-    "reset_limit=<number>";
+    "reset_limit=<number> relaxed_ordering=<auto|0|1>";
 
 // These throw a Failure that names the argument and what it takes.
 [[nodiscard]] Devargs parse_devargs(std::string_view text);

@@ -17,7 +17,7 @@ rte_pmd_ib_info inspect(Port& port) {
   info.mad_on_service = port.mad_is_on_service();
   port.with([&](PortState& state, const Lifecycle& lifecycle) {
     const hca::OpenPort& device = lifecycle.device();
-    copy_text(info.device, device.identity.device);
+    copy_text(info.device, device.status.device);
     info.port_number = device.identity.port;
     info.port_guid = raw(device.identity.guid);
     store(info.gid, device.status.gid);

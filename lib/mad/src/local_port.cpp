@@ -8,6 +8,9 @@
 #include <cerrno>
 #include <climits>
 
+#include "ibpmd/ib/sysfs.hpp"
+#include "ibpmd/ib/text.hpp"
+
 namespace ibpmd::mad {
 namespace {
 
@@ -46,6 +49,13 @@ std::vector<std::string> device_names() {
   }
   std::ranges::sort(names);
   return names;
+}
+
+// From the kernel's cache, so that no adapter's firmware is asked.
+bool has_port_guid(const std::string& device, unsigned number, Guid guid) {
+  const auto text = read_sysfs(fmt::format(SYS_INFINIBAND "/{}/ports/{}/gids/0", device, number));
+  const auto gid = parse_gid(text.value_or(""));
+  return gid && gid->guid() == guid;
 }
 
 }  // namespace
@@ -116,6 +126,23 @@ Result<std::vector<LocalPort>> find_local_ports(const UmadConfig& config) {
   }
   std::ranges::stable_sort(ports, std::greater{}, &LocalPort::active);
   return ports;
+}
+
+// After a removal the node's number may have passed to another adapter.
+std::string current_name(const LocalPort& port, const std::string& umad_node) {
+  const auto name =
+      read_sysfs(SYS_INFINIBAND_MAD + umad_node.substr(umad_node.rfind('/')) + "/ibdev");
+  return name && has_port_guid(*name, port.number, port.gid.guid()) ? *name : port.device;
+}
+
+// Only the port GUID ties the two devices together. Newer libibumad can pair them, but
+// it asks every adapter's firmware to do so.
+std::optional<LocalPort> find_smi_port(const LocalPort& port) {
+  for (const std::string& name : device_names()) {
+    if (name == port.device || !has_port_guid(name, 1, port.gid.guid())) continue;
+    if (const auto planes = find_local_ports({.device = name})) return planes->front();
+  }
+  return std::nullopt;
 }
 
 // libibumad tells a node's number only through this path. The issm node is never opened.

@@ -14,6 +14,12 @@ namespace ibpmd::mad {
 // Such as /dev/infiniband/umad0.
 [[nodiscard]] Result<std::string> umad_node_of(const LocalPort& port);
 
+// The name that the device behind an open umad node has now: udev may have renamed it.
+[[nodiscard]] std::string current_name(const LocalPort& port, const std::string& umad_node);
+
+// A plane of the SMI device that holds a multi-plane port's QP 0, an active one if there is any.
+[[nodiscard]] std::optional<LocalPort> find_smi_port(const LocalPort& port);
+
 // Where the SA is reached on a port that requires a GRH.
 [[nodiscard]] Grh sa_grh(std::uint64_t subnet_prefix) noexcept;
 

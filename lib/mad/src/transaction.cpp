@@ -18,6 +18,8 @@ constexpr std::size_t kMaxLiveAttempts = 32;
 constexpr unsigned kMaxRedirects = 4;
 // The kernel keeps a send until it is answered or this is over, and cannot be told to drop it.
 constexpr Duration kLongestKernelWait = std::chrono::seconds{60};
+// Our timers run late when the caller polls late, and the kernel's do not.
+constexpr Duration kKernelWaitMargin = std::chrono::seconds{1};
 
 bool may_pass(int send_error) noexcept {
   return send_error == EAGAIN || send_error == EINTR || send_error == ENOMEM ||
@@ -27,7 +29,9 @@ bool may_pass(int send_error) noexcept {
 std::string explain_send_error(int error, Class mgmt_class) {
   if (error == EPROTONOSUPPORT && is_smp(mgmt_class)) {
     return "this port cannot send SMPs: either they were not asked for when it was opened, or it "
-           "has no QP 0, as on a virtual function; ask the SA instead";
+           "has no QP 0. On a virtual function, ask the SA instead. On a multi-plane adapter, "
+           "make its SMI device with 'rdma dev add smi0 type SMI parent DEVICE', and allow access "
+           "to that device's umad nodes";
   }
   return fmt::format("the umad device refuses to send it: {}{}",
                      std::generic_category().message(error),
@@ -95,11 +99,10 @@ Transaction::Outcome Transaction::transmit(const Address& to) {
   attempts_.push_back({tids_.take(id_), to});
   const Mad mad = to_mad(request_, attempts_.back().tid);
   const bool answered = expects_answer(request_.method);
-  const Duration answer_within =
-      answered ? std::clamp(deadline_ - context_.now, Duration{1}, kLongestKernelWait)
-               : Duration::zero();
+  const bool segmented = request_.payload.size() > payload_room(request_.mgmt_class);
+  const Duration answer_within = answered ? kernel_wait(segmented) : Duration::zero();
   int error = 0;
-  if (request_.payload.size() > payload_room(request_.mgmt_class)) {
+  if (segmented) {
     sender_ = std::make_unique<rmpp::Sender>(context_, to, mad, request_.payload, answer_within);
     error = sender_->start();
   } else {
@@ -109,6 +112,18 @@ Transaction::Outcome Transaction::transmit(const Address& to) {
   if (error == 0) return std::nullopt;
   trouble_ = failure(Kind::kTransport, explain_send_error(error, request_.mgmt_class));
   return may_pass(error) ? Outcome{} : Outcome{*trouble_};
+}
+
+// For as long as an answer would still count, and little longer: until then the send uses up one of
+// the few that the kernel lets an agent have unanswered.
+Duration Transaction::kernel_wait(bool segmented) const noexcept {
+  Duration wait = deadline_ - context_.now;
+  if (!segmented) {
+    const std::size_t waits_left = std::size_t{options_.retries} + 2 - sends_;
+    const auto count = static_cast<Duration::rep>(std::min(waits_left, kMaxLiveAttempts));
+    wait = std::min(wait, options_.max_timeout * count * 5 / 4 + kKernelWaitMargin);
+  }
+  return std::clamp(wait, Duration{1}, kLongestKernelWait);
 }
 
 Transaction::Outcome Transaction::on_timer() {

@@ -60,6 +60,7 @@ class Transaction {
   [[nodiscard]] Address destination() const;
   [[nodiscard]] bool answers_request(const Mad& mad) const noexcept;
   [[nodiscard]] Outcome transmit(const Address& to);
+  [[nodiscard]] Duration kernel_wait(bool segmented) const noexcept;
   [[nodiscard]] Outcome retry();
   [[nodiscard]] Outcome on_rmpp(const Mad& mad, const Attempt& attempt);
   [[nodiscard]] Outcome on_segment(const Mad& mad, const Attempt& attempt);

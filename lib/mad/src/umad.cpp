@@ -3,6 +3,7 @@
 #include <endian.h>
 #include <fmt/core.h>
 #include <infiniband/umad.h>
+#include <sys/epoll.h>
 
 #include <algorithm>
 #include <atomic>
@@ -10,6 +11,7 @@
 #include <climits>
 #include <system_error>
 
+#include "ibpmd/base/fd.hpp"
 #include "local_port.hpp"
 #include "wire.hpp"
 
@@ -70,125 +72,205 @@ Error explain_open_error(int error, const std::string& node, const LocalPort& po
                       port.number, std::generic_category().message(error), fix)};
 }
 
+// An open umad node.
+class UmadNode {
+ public:
+  UmadNode() = default;
+  UmadNode(const UmadNode&) = delete;
+  UmadNode& operator=(const UmadNode&) = delete;
+  ~UmadNode() {
+    if (fd_ >= 0) umad_close_port(fd_);
+  }
+
+  Status open(const LocalPort& port) {
+    Result<std::string> node = umad_node_of(port);
+    if (!node) return node.error();
+    path_ = std::move(*node);
+    errno = 0;
+    fd_ = umad_open_port(port.device.c_str(), static_cast<int>(port.number));
+    // It returns -EIO whatever open() said.
+    if (fd_ < 0) return explain_open_error(fd_ == -EIO && errno != 0 ? errno : -fd_, path_, port);
+    return {};
+  }
+
+  // With an RMPP version of 0 the kernel leaves RMPP to us. With any other, even beside
+  // UMAD_USER_RMPP, it would refuse to send every class that has no RMPP.
+  [[nodiscard]] Result<std::uint32_t, int> add_agent(const Service& service) const {
+    umad_reg_attr attributes{};
+    attributes.mgmt_class = raw(service.mgmt_class);
+    attributes.mgmt_class_version = service.class_version;
+    attributes.oui = has_oui(service.mgmt_class) ? service.oui : 0;
+    for (const Method method : service.methods) {
+      if ((raw(method) & kResponseBit) != 0) return EINVAL;
+      attributes.method_mask[raw(method) / 64] |= std::uint64_t{1} << raw(method) % 64;
+    }
+    std::uint32_t agent = 0;
+    if (const int error = umad_register2(fd_, &attributes, &agent)) return error;
+    return agent;
+  }
+
+  [[nodiscard]] int fd() const noexcept { return fd_; }
+  [[nodiscard]] const std::string& path() const noexcept { return path_; }
+
+ private:
+  int fd_ = -1;
+  std::string path_;
+};
+
+// Answers find their agent by transaction ID, whatever their class, so any agent of a QP can send
+// any request. But since Linux 6.17 the class that an agent registers limits its unanswered
+// requests: to 16 for the SA's, and to 128 for any on QP 0. Later ones wait behind those, which
+// cannot be cancelled. The engine has budgets of its own, for each destination, so that a dead SM
+// or node holds up no other. So QP 1's agent has a class with no limit, and QP 0 has several
+// agents.
 class KernelPort final : public UmadPort {
  public:
   explicit KernelPort(LocalPort port) noexcept
       : port_{std::move(port)}, prefix_{port_.gid.prefix()} {}
-  KernelPort(const KernelPort&) = delete;
-  KernelPort& operator=(const KernelPort&) = delete;
-  ~KernelPort() override {
-    if (fd_ >= 0) umad_close_port(fd_);
-  }
 
   Status connect(const UmadConfig& config);
 
   int send(const Datagram& datagram, Duration answer_within) override;
   bool receive(Datagram& datagram) override;
   [[nodiscard]] bool gone() const noexcept override { return gone_; }
-  [[nodiscard]] int fd() const noexcept override { return fd_; }
-  [[nodiscard]] bool can_send_smps() const noexcept override { return smp_agent_.has_value(); }
+  [[nodiscard]] int fd() const noexcept override { return both_ ? both_.get() : node_.fd(); }
+  [[nodiscard]] bool can_send_smps() const noexcept override { return !smp_agents_.empty(); }
   [[nodiscard]] bool receives_reports() const noexcept override { return receives_reports_; }
   [[nodiscard]] Result<LocalPort> query() const override;
 
  private:
-  Status register_agents(const UmadConfig& config, const std::string& node);
-  [[nodiscard]] Result<std::uint32_t, int> add_agent(const Service& service) const;
-  int write(std::uint32_t agent, const Address& to, const Datagram& datagram, Duration wait);
+  static constexpr std::size_t kSmpAgents = 16;
+
+  struct SmpAgent {
+    std::uint32_t id;
+    unsigned unanswered = 0;
+  };
+
+  Status add_services(const UmadConfig& config);
+  void add_smp_agents();
+  bool open_smi_device();
+  [[nodiscard]] const UmadNode& smp_node() const noexcept { return both_ ? smi_node_ : node_; }
+  int send_smp(const Datagram& datagram, Duration answer_within);
+  int write(const UmadNode& node, std::uint32_t agent, const Address& to, const Datagram& datagram,
+            Duration wait);
+  bool read(const UmadNode& node, Datagram& datagram);
   int note(int error) noexcept;
 
-  int fd_ = -1;
   LocalPort port_;
-  // Answers find their agent by transaction ID, whatever their class. So one for each QP will do.
+  UmadNode node_;
+  UmadNode smi_node_;  // A multi-plane port has its QP 0 on a device of its own.
+  Fd both_;            // An epoll set of the two nodes, if the second is open.
   std::uint32_t general_agent_ = 0;
-  std::optional<std::uint32_t> smp_agent_;
+  std::vector<SmpAgent> smp_agents_;
   bool receives_reports_ = false;
   bool gone_ = false;
   mutable std::atomic<std::uint64_t> prefix_;
   std::atomic<bool> needs_grh_ = false;
 };
 
-Result<std::uint32_t, int> KernelPort::add_agent(const Service& service) const {
-  umad_reg_attr attributes{};
-  attributes.mgmt_class = raw(service.mgmt_class);
-  attributes.mgmt_class_version = service.class_version;
-  attributes.oui = has_oui(service.mgmt_class) ? service.oui : 0;
-  if (has_rmpp(service.mgmt_class)) {
-    attributes.flags = UMAD_USER_RMPP;
-    attributes.rmpp_version = 1;
-  }
-  for (const Method method : service.methods) {
-    if ((raw(method) & kResponseBit) != 0) return EINVAL;
-    attributes.method_mask[raw(method) / 64] |= std::uint64_t{1} << raw(method) % 64;
-  }
-  std::uint32_t agent = 0;
-  if (const int error = umad_register2(fd_, &attributes, &agent)) return error;
-  return agent;
-}
-
-Status KernelPort::register_agents(const UmadConfig& config, const std::string& node) {
-  const auto general = add_agent({Class::kSa, 2, 0, {}});
+Status KernelPort::connect(const UmadConfig& config) {
+  if (Status opened = node_.open(port_); !opened) return opened;
+  const auto general = node_.add_agent({Class::kPerf, 1, 0, {}});
   if (!general) {
-    return Error{general.error(), fmt::format("cannot register with {}: {}", node,
+    return Error{general.error(), fmt::format("cannot register with {}: {}", node_.path(),
                                               std::generic_category().message(general.error()))};
   }
   general_agent_ = *general;
-  if (config.smps) {
-    if (const auto agent = add_agent({Class::kSmp, 1, 0, {}})) smp_agent_ = *agent;
-  }
-  receives_reports_ = config.reports && add_agent({Class::kSa, 2, 0, {Method::kReport}});
+  receives_reports_ = config.reports && node_.add_agent({Class::kSa, 2, 0, {Method::kReport}});
+  if (Status added = add_services(config); !added || !config.smps) return added;
+  add_smp_agents();
+  if (smp_agents_.empty() && open_smi_device()) add_smp_agents();
+  return {};
+}
+
+Status KernelPort::add_services(const UmadConfig& config) {
   for (Service service : config.services) {
     // The ACKs of a long answer to a Set come as Gets.
     if (has_rmpp(service.mgmt_class) && std::ranges::count(service.methods, Method::kSet) != 0) {
       service.methods.push_back(Method::kGet);
     }
-    const auto agent = add_agent(service);
+    const auto agent = node_.add_agent(service);
     if (agent) continue;
-    return Error{
-        agent.error(),
-        fmt::format("cannot serve class {:#04x} on {}: {}; each method can have only one "
-                    "owner on a port, and classes 0x30 to 0x4f need an OUI",
-                    raw(service.mgmt_class), node, std::generic_category().message(agent.error()))};
+    return Error{agent.error(),
+                 fmt::format("cannot serve class {:#04x} on {}: {}; each method can have only one "
+                             "owner on a port, and classes 0x30 to 0x4f need an OUI",
+                             raw(service.mgmt_class), node_.path(),
+                             std::generic_category().message(agent.error()))};
   }
   return {};
 }
 
+void KernelPort::add_smp_agents() {
+  while (smp_agents_.size() < kSmpAgents) {
+    const auto agent = smp_node().add_agent({Class::kSmp, 1, 0, {}});
+    if (!agent) return;
+    smp_agents_.push_back({*agent});
+  }
+}
+
+bool KernelPort::open_smi_device() {
+  const std::optional<LocalPort> plane = find_smi_port(port_);
+  if (!plane || !smi_node_.open(*plane)) return false;
+  Fd set{epoll_create1(EPOLL_CLOEXEC)};
+  for (const int fd : {node_.fd(), smi_node_.fd()}) {
+    epoll_event readable{EPOLLIN, {}};
+    if (epoll_ctl(set.get(), EPOLL_CTL_ADD, fd, &readable) != 0) return false;
+  }
+  both_ = std::move(set);
+  return true;
+}
+
 int KernelPort::send(const Datagram& datagram, Duration answer_within) {
   const Class mgmt_class{datagram.bytes[1]};
-  if (is_smp(mgmt_class)) {
-    return smp_agent_ ? write(*smp_agent_, datagram.peer, datagram, answer_within)
-                      : EPROTONOSUPPORT;
-  }
-  const int error = write(general_agent_, datagram.peer, datagram, answer_within);
+  if (is_smp(mgmt_class)) return send_smp(datagram, answer_within);
+  const int error = write(node_, general_agent_, datagram.peer, datagram, answer_within);
   if (error != EINVAL || mgmt_class != Class::kSa || datagram.peer.grh) return error;
   // Only verbs can ask whether a port requires a GRH. Here it shows as this refusal.
   Address global = datagram.peer;
   global.grh = sa_grh(prefix_);
-  const int second_error = write(general_agent_, global, datagram, answer_within);
+  const int second_error = write(node_, general_agent_, global, datagram, answer_within);
   if (second_error == 0) needs_grh_ = true;
   return second_error;
 }
 
-int KernelPort::write(std::uint32_t agent, const Address& to, const Datagram& datagram,
-                      Duration wait) {
+int KernelPort::send_smp(const Datagram& datagram, Duration answer_within) {
+  if (smp_agents_.empty()) return EPROTONOSUPPORT;
+  SmpAgent& agent = *std::ranges::min_element(smp_agents_, {}, &SmpAgent::unanswered);
+  const int error = write(smp_node(), agent.id, datagram.peer, datagram, answer_within);
+  if (error == 0 && answer_within > Duration::zero()) ++agent.unanswered;
+  return error;
+}
+
+int KernelPort::write(const UmadNode& node, std::uint32_t agent, const Address& to,
+                      const Datagram& datagram, Duration wait) {
   Frame frame;
   store(&frame.bytes[offsetof(ib_user_mad, addr)], to_umad_address(to));
   store(frame.mad(), datagram.bytes);
   const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(wait).count();
   const int timeout = static_cast<int>(std::clamp<std::int64_t>(milliseconds, 0, INT_MAX));
-  if (umad_send(fd_, static_cast<int>(agent), &frame, kMadSize, timeout, 0) == 0) return 0;
+  if (umad_send(node.fd(), static_cast<int>(agent), &frame, kMadSize, timeout, 0) == 0) return 0;
   return note(errno);
 }
 
 bool KernelPort::receive(Datagram& datagram) {
+  return read(node_, datagram) || (both_ && read(smi_node_, datagram));
+}
+
+bool KernelPort::read(const UmadNode& node, Datagram& datagram) {
   for (Frame frame;;) {
     int size = kMadSize;
-    if (umad_recv(fd_, &frame, &size, 0) < 0) {
+    int agent = umad_recv(node.fd(), &frame, &size, 0);
+    if (agent < 0) {
       if (note(errno) != ENOSPC || size <= 0) return false;
       // It stays at the head of the queue until it has been read whole.
       Bytes whole(sizeof(ib_user_mad) + static_cast<std::size_t>(size));
-      if (umad_recv(fd_, whole.data(), &size, 0) < 0) return false;
+      agent = umad_recv(node.fd(), whole.data(), &size, 0);
+      if (agent < 0) return false;
     }
-    // Anything else is a send of ours that the kernel has stopped waiting on.
+    // Each request comes back once: as its answer, or when the kernel stops waiting for that.
+    const auto asker =
+        std::ranges::find(smp_agents_, static_cast<std::uint32_t>(agent), &SmpAgent::id);
+    if (&node == &smp_node() && asker != smp_agents_.end()) --asker->unanswered;
     if (umad_status(&frame) != 0) continue;
     datagram.peer = from_umad_address(load<ib_mad_addr>(&frame.bytes[offsetof(ib_user_mad, addr)]));
     datagram.size = static_cast<std::size_t>(size);
@@ -203,19 +285,10 @@ int KernelPort::note(int error) noexcept {
 }
 
 Result<LocalPort> KernelPort::query() const {
-  Result<LocalPort> port = read_local_port(port_.device, port_.number, needs_grh_);
+  Result<LocalPort> port =
+      read_local_port(current_name(port_, node_.path()), port_.number, needs_grh_);
   if (port) prefix_ = port->gid.prefix();
   return port;
-}
-
-Status KernelPort::connect(const UmadConfig& config) {
-  const Result<std::string> node = umad_node_of(port_);
-  if (!node) return node.error();
-  errno = 0;
-  fd_ = umad_open_port(port_.device.c_str(), static_cast<int>(port_.number));
-  // It returns -EIO whatever open() said.
-  if (fd_ < 0) return explain_open_error(fd_ == -EIO && errno != 0 ? errno : -fd_, *node, port_);
-  return register_agents(config, *node);
 }
 
 }  // namespace

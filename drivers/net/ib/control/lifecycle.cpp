@@ -204,6 +204,7 @@ void Lifecycle::build_queues() {
   hca::QueuePlan plan = plan_queues(port_);
   plan.pkey = partition_;
   plan.access = checked_access_ ? checked_access_ : port_.devargs.path;
+  plan.relaxed_ordering = port_.devargs.relaxed_ordering;
   plan.check_direct_path = !checked_access_;
   Duration extra_time = plan.check_direct_path ? kSelfCheckTime : Duration::zero();
   for (const Extent& extent : plan.receive_memory) extra_time += time_to_pin(extent.size);
@@ -245,6 +246,10 @@ void Lifecycle::on_built(Result<hca::BuiltQueues> built) {
     } else {
       log(Level::kNotice, port_.name, "using the verbs path, not the direct one: {}",
           built->why_not_direct);
+    }
+    if (!built->why_not_relaxed.empty()) {
+      log(Level::kNotice, port_.name, "registering memory without relaxed ordering: {}",
+          built->why_not_relaxed);
     }
   }
   follow_port(false);

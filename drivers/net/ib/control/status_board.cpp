@@ -64,7 +64,7 @@ void StatusBoard::update_link(const Lifecycle& lifecycle, Instant now) noexcept 
     if (link_up_) {
       log(explained_.empty() ? Level::kInfo : Level::kNotice, port_.name,
           "link up: {} port {}, LID {}, QPN {:#x}, P_Key {:#06x}, MTU {}, {} Gb/s",
-          device.identity.device, device.identity.port, raw(device.status.lid),
+          device.status.device, device.identity.port, raw(device.status.lid),
           raw(lifecycle.data_path()->receive_qpn()), raw(lifecycle.data_path()->pkey()->key), mtu,
           mbps / 1000);
     }

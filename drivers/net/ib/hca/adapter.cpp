@@ -14,8 +14,16 @@ constexpr std::uint32_t kServiceCopyBytes = 256 * 1024;
 constexpr std::uint32_t kServiceEntries = 512;
 
 MemoryRegion register_extent(const Device& device, const Extent& extent, bool writable) {
-  return register_memory(device.domain(), reinterpret_cast<void*>(extent.start), extent.size,
-                         writable);
+  return device.register_memory(reinterpret_cast<void*>(extent.start), extent.size, writable);
+}
+
+// As in DPDK's mlx5 driver.
+bool relaxed_ordering_slows_this_cpu() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("haswell") || __builtin_cpu_is("broadwell");
+#else
+  return false;
+#endif
 }
 
 }  // namespace
@@ -26,7 +34,7 @@ OpenPort Adapter::open(const PortChoice& choice, bool wants_reports) {
   mad_ = value_or_throw(mad::UmadPort::open(
       {.device = port.identity.device, .port = port.identity.port, .reports = wants_reports}));
   port.mad = mad_.get();
-  guids_ = {ibv_get_device_guid(port.context->device), port.identity.guid};
+  guids_ = {port.identity.node_guid, port.identity.guid};
   device_.emplace(std::move(opened));
   // The providers allocate the rings, on this thread.
   if (port.identity.numa_node >= 0 && numa_available() == 0) {
@@ -38,15 +46,10 @@ OpenPort Adapter::open(const PortChoice& choice, bool wants_reports) {
 // The node GUID is known without a command, so other adapters, which may be wedged, are left alone.
 // Virtual functions can share one.
 Device Adapter::find_again() const {
-  int count = 0;
-  const std::unique_ptr<ibv_device* [], decltype(&ibv_free_device_list)> devices {
-    ibv_get_device_list(&count), ibv_free_device_list
-  };
   Error error{ENODEV, fmt::format("the device with port GUID {} is away", to_string(guids_->port))};
-  for (int index = 0; devices && index < count; ++index) {
-    if (ibv_get_device_guid(devices[index]) != guids_->node) continue;
+  for (const std::string& name : devices_with(guids_->node)) {
     try {
-      return Device{{devices[index]->name, guids_->port, 0}};
+      return Device{{name, guids_->port, 0}};
     } catch (const Failure& failure) {
       if (failure.code() != ENODEV) error = current_error();
     }
@@ -58,6 +61,7 @@ BuiltQueues Adapter::build_queues(const QueuePlan& plan) {
   BuiltQueues built;
   built.port = query(true);
   if (built.port.status.active()) built.pkey = find_pkey(built.port.status, plan.pkey);
+  choose_ordering(plan, built);
   choose_access(plan, built);
 
   auto fresh = std::make_unique<Queues>();
@@ -90,11 +94,30 @@ BuiltQueues Adapter::build_queues(const QueuePlan& plan) {
   return built;
 }
 
+void Adapter::choose_ordering(const QueuePlan& plan, BuiltQueues& built) {
+  if (plan.relaxed_ordering) {
+    relaxed_ordering_ = *plan.relaxed_ordering;
+  } else if (plan.check_direct_path) {
+    std::string doubt;
+    device().set_relaxed_ordering(true);
+    if (!built.pkey) {
+      doubt = "the port is not active";
+    } else if (relaxed_ordering_slows_this_cpu()) {
+      doubt = "it slows Haswell and Broadwell processors down";
+    } else if (const auto problem = check_relaxed_ordering(device(), built.port.status)) {
+      doubt = "its self-check failed: " + *problem;
+    }
+    relaxed_ordering_ = doubt.empty() || device().requires_relaxed_ordering();
+    if (!relaxed_ordering_) built.why_not_relaxed = std::move(doubt);
+  }
+  device().set_relaxed_ordering(relaxed_ordering_);
+}
+
 void Adapter::choose_access(const QueuePlan& plan, BuiltQueues& built) {
   if (plan.access == Access::kVerbs) return;
   const Identity& identity = device().identity();
   if (!identity.is_mlx5) {
-    built.why_not_direct = identity.device + " is not an mlx5 adapter";
+    built.why_not_direct = built.port.status.device + " is not an mlx5 adapter";
   } else if (plan.check_direct_path && built.pkey) {
     if (const auto problem = check_direct_path(device(), built.port.status)) {
       built.why_not_direct = "its self-check failed: " + *problem;

@@ -24,8 +24,9 @@ struct PortReading {
 
 struct QueuePlan {
   std::optional<PKey> pkey;
-  std::optional<Access> access;  // Nothing for the best that works.
-  bool check_direct_path = true;
+  std::optional<Access> access;          // Nothing for the best that works.
+  std::optional<bool> relaxed_ordering;  // Likewise.
+  bool check_direct_path = true;  // And relaxed ordering. If not, the last choice of that stands.
   bool single_qp = false;
   std::uint32_t receive_entries = 0;
   std::uint32_t receive_sges = 0;
@@ -40,6 +41,7 @@ struct BuiltQueues {
   std::optional<PKeyEntry> pkey;
   Access access = Access::kVerbs;
   std::string why_not_direct;
+  std::string why_not_relaxed;
   QueueView receive;
   std::vector<QueueView> send;
   std::optional<QueueView> service;  // Nothing with single_qp.
@@ -82,7 +84,7 @@ class Adapter {
 
   // What a reset does not change.
   struct Guids {
-    __be64 node;
+    Guid node;
     Guid port;
   };
 
@@ -90,9 +92,11 @@ class Adapter {
   [[nodiscard]] bool answers() noexcept;
   [[nodiscard]] Device& device();
   [[nodiscard]] Queues& queues();
+  void choose_ordering(const QueuePlan& plan, BuiltQueues& built);
   void choose_access(const QueuePlan& plan, BuiltQueues& built);
 
   std::optional<Guids> guids_;
+  bool relaxed_ordering_ = false;
   // They die in the reverse order, also when the port has long been closed.
   std::unique_ptr<mad::UmadPort> mad_;
   std::optional<Device> device_;

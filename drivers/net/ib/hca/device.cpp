@@ -1,15 +1,16 @@
 #include "hca/device.hpp"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <infiniband/mlx5dv.h>
+#include <rte_common.h>
 #include <rte_eal.h>
 
 #include <array>
 #include <cstdlib>
 #include <mutex>
-#include <span>
 
-#include "ibpmd/base/fd.hpp"
+#include "ibpmd/ib/sysfs.hpp"
 #include "ibpmd/ib/text.hpp"
 #include "ibpmd/mad/umad.hpp"
 
@@ -18,9 +19,17 @@ namespace {
 
 using DeviceList = std::unique_ptr<ibv_device*[], decltype(&ibv_free_device_list)>;
 
+constexpr const char* kAllowDestroy = "RDMAV_ALLOW_DISASSOC_DESTROY";
+
+// Without it, destroying the objects of a removed device fails and leaks their memory. libibverbs
+// reads it once, when devices are first listed, and net_mlx5 lists them before any vdev is probed.
+RTE_INIT(allow_destroy_after_removal) { setenv(kAllowDestroy, "1", 0); }
+
 void prepare_libibverbs() {
-  // Without it, destroying the objects of a removed device fails and leaks their memory.
-  setenv("RDMAV_ALLOW_DISASSOC_DESTROY", "1", 0);
+  // If the application listed devices before it loaded this driver, only the flag itself is left.
+  const char* const wish = getenv(kAllowDestroy);
+  auto* const allowed = static_cast<bool*>(dlsym(RTLD_DEFAULT, "verbs_allow_disassociate_destroy"));
+  if (allowed != nullptr && (wish == nullptr || std::string_view{wish} != "0")) *allowed = true;
   // On older kernels a fork would otherwise leave the adapter writing to the child's pages.
   if (ibv_is_fork_initialized() == IBV_FORK_DISABLED) {
     // This has libibverbs read /proc/self/smaps for every queue and region, so only if needed.
@@ -29,12 +38,39 @@ void prepare_libibverbs() {
   }
 }
 
-std::optional<std::uint64_t> read_number(const std::string& path) {
-  const Fd file{::open(path.c_str(), O_RDONLY | O_CLOEXEC)};
-  std::array<char, 32> text{};
-  if (!file || ::read(file.get(), text.data(), text.size() - 1) <= 0) return std::nullopt;
-  const std::string_view line{text.data()};
-  return parse_number(line.substr(0, line.find('\n')));
+DeviceList list_devices() {
+  DeviceList devices{ibv_get_device_list(nullptr), ibv_free_device_list};
+  if (!devices && errno != ENOSYS) fail_step("list the RDMA devices", errno);
+  static std::once_flag prepared;
+  std::call_once(prepared, prepare_libibverbs);
+  return devices;
+}
+
+// libibverbs keeps the first name that it saw for a device, and reads P_Keys, GIDs and GUIDs from
+// that name's folder in sysfs. After udev has renamed the device the folder is gone, or is another
+// device's. So all of those are read here.
+std::string current_name(const ibv_device* device) {
+  return read_sysfs(fmt::format("{}/ibdev", device->dev_path)).value_or(device->name);
+}
+
+std::optional<std::string> read_attribute(const ibv_device* device, std::string_view attribute) {
+  const std::string_view first_folder = device->ibdev_path;
+  const std::string_view parent = first_folder.substr(0, first_folder.rfind('/'));
+  for (std::string name = current_name(device);;) {
+    if (auto text = read_sysfs(fmt::format("{}/{}/{}", parent, name, attribute))) return text;
+    const int error = errno;
+    const std::string tried = std::exchange(name, current_name(device));
+    errno = error;
+    if (name == tried) return std::nullopt;
+  }
+}
+
+std::optional<std::uint64_t> read_number(const ibv_device* device, std::string_view attribute) {
+  return parse_number(read_attribute(device, attribute).value_or(""));
+}
+
+Guid node_guid_of(const ibv_device* device) {
+  return parse_guid(read_attribute(device, "node_guid").value_or("")).value_or(Guid{});
 }
 
 std::uint8_t lanes_in(std::uint8_t width) {
@@ -43,32 +79,52 @@ std::uint8_t lanes_in(std::uint8_t width) {
   return bit < kLanes.size() ? kLanes[bit] : 0;
 }
 
+constexpr std::uint32_t kNdrLaneMbps = 100'000;
+
 // SDR, DDR, QDR, FDR10, FDR, EDR, HDR and NDR, less their line coding.
 std::uint32_t lane_mbps_of(std::uint8_t speed) {
   constexpr std::array<std::uint32_t, 8> kMbps{2000,  4000,  8000,  10000,
-                                               13636, 25000, 50000, 100000};
+                                               13636, 25000, 50000, kNdrLaneMbps};
   return speed == 0 ? 0 : kMbps[std::countr_zero(speed)];
 }
 
-Context open_context(ibv_device* device) {
+// Verbs calls XDR NDR, except in a field that only newer rdma-core has.
+bool runs_at_xdr(const ibv_device* device, std::uint8_t port) {
+  const auto rate = read_attribute(device, fmt::format("ports/{}/rate", port));
+  return rate && rate->ends_with(" XDR)");
+}
+
+// The firmware gives no cause. Lack of memory or permission shows as another error.
+bool may_be_refused_ordering(int error) {
+  return error == EINVAL || error == EOPNOTSUPP || error == EREMOTEIO;
+}
+
+ibv_mr* try_to_register(ibv_pd* domain, void* start, std::size_t length, bool writable,
+                        bool relaxed) {
+  const unsigned access =
+      (writable ? IBV_ACCESS_LOCAL_WRITE : 0) | (relaxed ? IBV_ACCESS_RELAXED_ORDERING : 0);
+  return ibv_reg_mr_iova2(domain, start, length, reinterpret_cast<std::uintptr_t>(start), access);
+}
+
+Context open_context(ibv_device* device, const std::string& name) {
   if (Context context{ibv_open_device(device)}) return context;
   const int error = errno;
   const std::string node = fmt::format("/dev/infiniband/{}", device->dev_name);
   if (error == EACCES || error == EPERM) {
     fail(error, "no permission to open {} for {}: give this user read and write access to it", node,
-         device->name);
+         name);
   }
   if (error == ENOENT) {
     fail(error, "{} for {} is missing: load ib_uverbs, or pass the node into the container", node,
-         device->name);
+         name);
   }
-  fail_step(fmt::format("open {}", device->name), error);
+  fail_step("open " + name, error);
 }
 
 Gid query_gid(ibv_context* context, std::uint8_t port) {
-  ibv_gid gid{};
-  done(ibv_query_gid(context, port, 0, &gid), "read the port's GID");
-  return load<Gid>(&gid);
+  const auto text = read_attribute(context->device, fmt::format("ports/{}/gids/0", port));
+  if (!text) fail_step("read the port's GID", errno);
+  return parse_gid(*text).value_or(Gid{});
 }
 
 ibv_port_attr query_port(ibv_context* context, std::uint8_t port) {
@@ -83,10 +139,10 @@ class Search {
   explicit Search(const PortChoice& choice) : choice_{choice} {}
 
   void visit(ibv_device* device) {
-    const std::string name = device->name;
+    const std::string name = current_name(device);
     if (!choice_.device.empty() && choice_.device != name) return note(name);
     try {
-      Context context = open_context(device);
+      Context context = open_context(device, name);
       if (visit_ports(context.get(), name)) best_context = std::move(context);
     } catch (const Failure& failure) {
       note(name);
@@ -137,6 +193,7 @@ class Search {
                 .firmware = device.fw_ver,
                 .port = port,
                 .guid = guid,
+                .node_guid = Guid{big_endian<std::uint64_t>(device.node_guid)},
                 .max_mtu = Mtu{static_cast<std::uint8_t>(attributes.max_mtu)},
                 .is_mlx5 = mlx5dv_is_supported(context->device),
                 .requires_grh = (attributes.flags & IBV_QPF_GRH_REQUIRED) != 0};
@@ -186,27 +243,31 @@ std::optional<PKeyEntry> find_pkey(const PortStatus& status, std::optional<PKey>
   return found;
 }
 
-Device::Device(const PortChoice& choice) {
-  static std::once_flag prepared;
-  std::call_once(prepared, prepare_libibverbs);
+std::vector<std::string> devices_with(Guid node_guid) {
+  const DeviceList devices = list_devices();
+  std::vector<std::string> names;
+  for (std::size_t index = 0; devices && devices[index] != nullptr; ++index) {
+    if (node_guid_of(devices[index]) == node_guid) names.push_back(current_name(devices[index]));
+  }
+  return names;
+}
 
-  int count = 0;
-  const DeviceList devices{ibv_get_device_list(&count), ibv_free_device_list};
-  if (!devices && errno != ENOSYS) fail_step("list the RDMA devices", errno);
-  if (!devices || count == 0) {
+Device::Device(const PortChoice& choice) {
+  const DeviceList devices = list_devices();
+  if (!devices || devices[0] == nullptr) {
     fail(ENODEV,
          "no InfiniBand devices were found: load the adapter's driver and ib_uverbs, install "
          "ibverbs-providers, and check with ibv_devices");
   }
   Search search{choice};
-  for (ibv_device* device : std::span{devices.get(), static_cast<std::size_t>(count)}) {
-    if (!search.best_is_active) search.visit(device);
+  for (std::size_t index = 0; devices[index] != nullptr && !search.best_is_active; ++index) {
+    search.visit(devices[index]);
   }
   if (!search.best_context) search.explain_failure();
 
   context_ = std::move(search.best_context);
   identity_ = search.best;
-  const auto node = read_number(fmt::format("{}/device/numa_node", context_->device->ibdev_path));
+  const auto node = read_number(context_->device, "device/numa_node");
   identity_.numa_node = node ? static_cast<int>(*node) : -1;
   // The service reads events, and must never wait for one.
   const int events = context_->async_fd;
@@ -216,6 +277,7 @@ Device::Device(const PortChoice& choice) {
 
 const PortStatus& Device::query(bool with_pkeys) {
   const ibv_port_attr attributes = query_port(context(), identity_.port);
+  status_.device = current_name(context_->device);
   status_.state = attributes.state;
   status_.lid = Lid{attributes.lid};
   status_.sm_lid = Lid{attributes.sm_lid};
@@ -223,23 +285,47 @@ const PortStatus& Device::query(bool with_pkeys) {
   status_.active_mtu = Mtu{static_cast<std::uint8_t>(attributes.active_mtu)};
   status_.lanes = lanes_in(attributes.active_width);
   status_.lane_mbps = lane_mbps_of(attributes.active_speed);
+  if (status_.lane_mbps == kNdrLaneMbps && runs_at_xdr(context_->device, identity_.port)) {
+    status_.lane_mbps = 2 * kNdrLaneMbps;
+  }
   if (!with_pkeys) return status_;
 
   status_.gid = query_gid(context(), identity_.port);
   std::vector<PKey> pkeys(attributes.pkey_tbl_len);
   for (std::size_t index = 0; index < pkeys.size(); ++index) {
-    __be16 key = 0;
-    done(ibv_query_pkey(context(), identity_.port, static_cast<int>(index), &key),
-         "read the P_Key table");
-    pkeys[index] = PKey{big_endian<std::uint16_t>(key)};
+    const auto key =
+        read_number(context_->device, fmt::format("ports/{}/pkeys/{}", identity_.port, index));
+    if (!key) fail_step("read the P_Key table", errno);
+    pkeys[index] = PKey{static_cast<std::uint16_t>(*key)};
   }
   status_.pkeys = std::move(pkeys);
   return status_;
 }
 
 std::optional<std::uint32_t> Device::out_of_buffer() const {
-  return read_number(fmt::format("{}/ports/{}/hw_counters/out_of_buffer",
-                                 context_->device->ibdev_path, identity_.port));
+  return read_number(context_->device,
+                     fmt::format("ports/{}/hw_counters/out_of_buffer", identity_.port));
+}
+
+bool Device::requires_relaxed_ordering() const {
+  const MappedBuffer page = map_buffer(1);
+  ibv_mr* const strict = try_to_register(domain(), page.get(), 1, true, false);
+  if (strict == nullptr && may_be_refused_ordering(errno)) return true;
+  const MemoryRegion released{made(strict, "register a page of memory")};
+  return false;
+}
+
+MemoryRegion Device::register_memory(void* start, std::size_t length, bool writable) const {
+  const std::string step = fmt::format("register {} KiB of memory", length / 1024);
+  ibv_mr* const region = try_to_register(domain(), start, length, writable, relaxed_ordering_);
+  const int error = errno;
+  if (region != nullptr || !may_be_refused_ordering(error)) return MemoryRegion{made(region, step)};
+  if (!MemoryRegion{try_to_register(domain(), start, length, writable, !relaxed_ordering_)}) {
+    fail_step(step, error);
+  }
+  throw OrderingRefused{
+      error, fmt::format("cannot {}: the adapter {} relaxed ordering; use relaxed_ordering=auto",
+                         step, relaxed_ordering_ ? "refuses" : "requires")};
 }
 
 AddressHandle Device::make_address(const Path& path, bool with_grh) const {

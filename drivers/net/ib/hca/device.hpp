@@ -19,10 +19,11 @@ struct PortChoice {
 
 // What stays the same while the device is open.
 struct Identity {
-  std::string device;
+  std::string device;  // Its name when it was opened.
   std::string firmware;
   std::uint8_t port = 0;
   Guid guid{};
+  Guid node_guid{};
   Mtu max_mtu{};
   int numa_node = -1;
   bool is_mlx5 = false;
@@ -30,6 +31,7 @@ struct Identity {
 };
 
 struct PortStatus {
+  std::string device;  // Its name now: udev may rename a device at any time.
   ibv_port_state state = IBV_PORT_DOWN;
   Lid lid{};
   Lid sm_lid{};
@@ -54,6 +56,14 @@ struct PKeyEntry {
 [[nodiscard]] std::optional<PKeyEntry> find_pkey(const PortStatus& status,
                                                  std::optional<PKey> wanted);
 
+// The adapter would have registered the memory with the other PCIe ordering.
+class OrderingRefused : public Failure {
+  using Failure::Failure;
+};
+
+// The present names of the devices with this node GUID. No adapter gets a command.
+[[nodiscard]] std::vector<std::string> devices_with(Guid node_guid);
+
 class Device {
  public:
   // Takes the first usable InfiniBand port that matches, active ones first.
@@ -71,11 +81,18 @@ class Device {
 
   [[nodiscard]] AddressHandle make_address(const Path& path, bool with_grh) const;
 
+  // Whether the adapter may reorder its PCIe accesses to the memory that is registered from now on.
+  void set_relaxed_ordering(bool relaxed) noexcept { relaxed_ordering_ = relaxed; }
+  // Some new adapters register memory in no other way.
+  [[nodiscard]] bool requires_relaxed_ordering() const;
+  [[nodiscard]] MemoryRegion register_memory(void* start, std::size_t length, bool writable) const;
+
  private:
   Context context_;
   ProtectionDomain domain_;
   Identity identity_;
   PortStatus status_;
+  bool relaxed_ordering_ = false;
 };
 
 }  // namespace ibpmd::driver::hca

@@ -1,7 +1,5 @@
 #include "hca/endpoint.hpp"
 
-#include <sys/mman.h>
-
 #include "ibpmd/ib/text.hpp"
 
 namespace ibpmd::driver::hca {
@@ -35,7 +33,7 @@ void expose_rings(QueueView& queue) {
 
 Endpoint::Endpoint(const Device& device, const EndpointShape& shape) {
   make_buffers(device, shape);
-  make_thread_domain(device, shape.access);
+  make_thread_domain(device);
   // A QP that fails completes every entry, signalled or not, so each CQ has room for them all.
   // On the direct path an entry that sends nothing is two requests.
   if (shape.send_entries != 0) {
@@ -63,22 +61,22 @@ Endpoint::Endpoint(const Device& device, const EndpointShape& shape) {
 
 void Endpoint::make_buffers(const Device& device, const EndpointShape& shape) {
   const std::size_t size = kScratchSize + shape.copy_bytes + shape.send_entries * kIpoibHeaderSize;
-  // Whole pages of its own, because registering a page hides it from a forked child.
-  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) fail_step("allocate a queue's buffers", errno);
-  memory_ = {static_cast<std::uint8_t*>(start), Unmap{size}};
-  region_ = register_memory(device.domain(), start, size, true);
+  memory_ = map_buffer(size);
+  region_ = device.register_memory(memory_.get(), size, true);
   receive_.buffer = {memory_.get(), kScratchSize};
   send_.buffer = {memory_.get() + kScratchSize, shape.copy_bytes};
   receive_.lkey = send_.lkey = region_->lkey;
 }
 
-// It gives the QP a doorbell register of its own, and lets the provider leave out its locks.
-void Endpoint::make_thread_domain(const Device& device, Access access) {
+// It gives the QP a doorbell register of its own, and lets the provider leave out its locks. There
+// is none on a host without write combining, and neither path needs one: the provider then locks,
+// and the direct path rings with one 8-byte store, which QPs may make to a register that they
+// share.
+void Endpoint::make_thread_domain(const Device& device) {
   ibv_td_init_attr thread{};
   ibv_td* domain = ibv_alloc_td(device.context(), &thread);
-  if (domain == nullptr && access == Access::kVerbs) return;
-  thread_domain_.reset(made(domain, "allocate a thread domain"));
+  if (domain == nullptr) return;
+  thread_domain_.reset(domain);
   ibv_parent_domain_init_attr parent{};
   parent.pd = device.domain();
   parent.td = domain;
@@ -143,8 +141,6 @@ void Endpoint::attach(const Gid& group, Lid mlid) {
   if (attached != attachments_.end() && attached->second.mlid() != mlid) detach(group);
   attachments_.try_emplace(group, queue_pair_.get(), group, mlid);
 }
-
-void Endpoint::Unmap::operator()(std::uint8_t* start) const noexcept { munmap(start, size); }
 
 Endpoint::Attachment::Attachment(ibv_qp* qp, const Gid& group, Lid mlid)
     : qp_{qp}, group_{load<ibv_gid>(&group)}, mlid_{mlid} {

@@ -30,11 +30,6 @@ class Endpoint {
   void detach(const Gid& group) noexcept { attachments_.erase(group); }
 
  private:
-  struct Unmap {
-    std::size_t size;
-    void operator()(std::uint8_t* start) const noexcept;
-  };
-
   class Attachment {
    public:
     Attachment(ibv_qp* qp, const Gid& group, Lid mlid);
@@ -49,12 +44,12 @@ class Endpoint {
   };
 
   void make_buffers(const Device& device, const EndpointShape& shape);
-  void make_thread_domain(const Device& device, Access access);
+  void make_thread_domain(const Device& device);
   void make_queue_pair(const Device& device, const EndpointShape& shape);
   void make_ready(std::uint8_t port, std::uint16_t pkey_index);
 
   // In the order in which they depend on each other, so that they die in the reverse.
-  std::unique_ptr<std::uint8_t, Unmap> memory_;
+  MappedBuffer memory_;
   MemoryRegion region_;
   ThreadDomain thread_domain_;
   ProtectionDomain parent_domain_;

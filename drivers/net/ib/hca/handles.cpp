@@ -1,5 +1,6 @@
 #include "hca/handles.hpp"
 
+#include <sys/mman.h>
 #include <sys/resource.h>
 
 namespace ibpmd::driver::hca {
@@ -24,10 +25,12 @@ void fail_step(std::string_view step, int error) {
   fail(error, "cannot {}: {}{}", step, errno_text(error), locked_memory_advice(error));
 }
 
-MemoryRegion register_memory(ibv_pd* domain, void* start, std::size_t length, bool writable) {
-  const std::string step = fmt::format("register {} KiB of memory", length / 1024);
-  const unsigned access = writable ? IBV_ACCESS_LOCAL_WRITE : 0;
-  return MemoryRegion{made((ibv_reg_mr)(domain, start, length, static_cast<int>(access)), step)};
+void Unmap::operator()(std::uint8_t* start) const noexcept { munmap(start, size); }
+
+MappedBuffer map_buffer(std::size_t size) {
+  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (start == MAP_FAILED) fail_step("allocate a queue's buffers", errno);
+  return {static_cast<std::uint8_t*>(start), Unmap{size}};
 }
 
 }  // namespace ibpmd::driver::hca

@@ -77,7 +77,13 @@ using CompletionQueue = std::unique_ptr<ibv_cq, Deleter<ibv_destroy_cq>>;
 using QueuePair = std::unique_ptr<ibv_qp, Deleter<ibv_destroy_qp>>;
 using AddressHandle = std::unique_ptr<ibv_ah, Deleter<ibv_destroy_ah>>;
 
-[[nodiscard]] MemoryRegion register_memory(ibv_pd* domain, void* start, std::size_t length,
-                                           bool writable);
+struct Unmap {
+  std::size_t size;
+  void operator()(std::uint8_t* start) const noexcept;
+};
+using MappedBuffer = std::unique_ptr<std::uint8_t, Unmap>;
+
+// Whole pages of its own, because registering a page hides it from a forked child.
+[[nodiscard]] MappedBuffer map_buffer(std::size_t size);
 
 }  // namespace ibpmd::driver::hca

@@ -162,20 +162,103 @@ class SelfCheck {
   unsigned received_ = 0;
 };
 
-}  // namespace
-
-std::optional<std::string> check_direct_path(const Device& device, const PortStatus& status) {
-  // A limited member cannot talk to itself. Any partition will do for the check.
+// A limited member cannot talk to itself. Any partition will do for a check.
+std::optional<std::uint16_t> loopback_pkey_index(const PortStatus& status) {
   const auto full = std::ranges::find_if(
       status.pkeys, [](PKey key) { return is_full_member(key) && partition_of(key) != 0; });
-  if (full == status.pkeys.end()) {
-    return "the port is a full member of no partition, so it cannot send to itself";
+  if (full == status.pkeys.end()) return std::nullopt;
+  return full - status.pkeys.begin();
+}
+
+constexpr const char* kCannotLoopBack =
+    "the port is a full member of no partition, so it cannot send to itself";
+
+// Through verbs, so that it serves both paths. What relaxed ordering could break is that a
+// datagram's bytes are in memory by the time its completion is, so they are compared at once.
+class OrderingCheck {
+ public:
+  OrderingCheck(const Device& device, const PortStatus& status, std::uint16_t pkey_index)
+      : self_{device.make_address({.dgid = status.gid, .dlid = status.lid}, false)},
+        endpoint_{device,
+                  {.pkey_index = pkey_index,
+                   .send_entries = kCheckEntries,
+                   .receive_entries = kCheckEntries,
+                   .copy_bytes = 2 * kArea}} {}
+
+  std::optional<std::string> run() {
+    const auto sent = endpoint_.send_queue().buffer.first(kLength);
+    const auto arrived = endpoint_.send_queue().buffer.subspan(kArea, kGrhSize + kLength);
+    for (unsigned round = 0; round < kRounds; ++round) {
+      std::iota(sent.begin(), sent.end(), static_cast<std::uint8_t>(round));
+      post(sent, arrived);
+      if (!completes(endpoint_.receive_queue().cq)) return "a datagram did not arrive";
+      if (!std::ranges::equal(sent, arrived.subspan(kGrhSize))) {
+        return "a completion came before its datagram's bytes";
+      }
+      if (!completes(endpoint_.send_queue().cq)) return "a send did not complete";
+    }
+    return std::nullopt;
   }
+
+ private:
+  static constexpr std::size_t kLength = 256;  // The smallest MTU.
+
+  void post(ByteView sent, ByteView arrived) const {
+    const QueueView& queue = endpoint_.send_queue();
+    const auto sge_of = [&](ByteView bytes) {
+      return ibv_sge{reinterpret_cast<std::uintptr_t>(bytes.data()),
+                     static_cast<std::uint32_t>(bytes.size()), queue.lkey};
+    };
+    ibv_sge target = sge_of(arrived);
+    ibv_recv_wr receive{0, nullptr, &target, 1};
+    ibv_recv_wr* refused_receive = nullptr;
+    done(ibv_post_recv(queue.qp, &receive, &refused_receive), "post a receive");
+    ibv_sge source = sge_of(sent);
+    ibv_send_wr send{};
+    send.sg_list = &source;
+    send.num_sge = 1;
+    send.opcode = IBV_WR_SEND;
+    send.send_flags = IBV_SEND_SIGNALED;
+    send.wr.ud = {self_.get(), raw(queue.qpn), 0};
+    ibv_send_wr* refused_send = nullptr;
+    done(ibv_post_send(queue.qp, &send, &refused_send), "post a send");
+  }
+
+  // It spins at first, so as to look at the bytes as soon as a burst could.
+  static bool completes(ibv_cq* queue) {
+    const Instant start = Clock::now();
+    for (ibv_wc completion{};;) {
+      const Duration waited = Clock::now() - start;
+      const int polled = ibv_poll_cq(queue, 1, &completion);
+      if (polled != 0) return polled > 0 && completion.status == IBV_WC_SUCCESS;
+      if (waited > kPatience) return false;
+      if (waited > 20us) std::this_thread::sleep_for(20us);
+    }
+  }
+
+  AddressHandle self_;
+  Endpoint endpoint_;
+};
+
+}  // namespace
+
+std::optional<std::string> check_relaxed_ordering(const Device& device, const PortStatus& status) {
+  const auto pkey_index = loopback_pkey_index(status);
+  if (!pkey_index) return kCannotLoopBack;
   try {
-    return SelfCheck{device, status, static_cast<std::uint16_t>(full - status.pkeys.begin())}.run();
+    return OrderingCheck{device, status, *pkey_index}.run();
+  } catch (const OrderingRefused&) {
+    return "the adapter refuses it";
+  }
+}
+
+std::optional<std::string> check_direct_path(const Device& device, const PortStatus& status) {
+  const auto pkey_index = loopback_pkey_index(status);
+  if (!pkey_index) return kCannotLoopBack;
+  try {
+    return SelfCheck{device, status, *pkey_index}.run();
   } catch (const Failure& failure) {
-    // No thread domain, or rings of another shape. The verbs path needs neither.
-    if (failure.code() != ENOTSUP && failure.code() != ENOSPC) throw;
+    if (failure.code() != ENOTSUP) throw;  // Rings of another shape are nothing to the verbs path.
     return failure.what();
   }
 }

@@ -1,4 +1,5 @@
-// Tries the direct path on the adapter itself before any packet depends on it.
+// Tries the direct path and relaxed ordering on the adapter itself, before any packet depends on
+// them.
 #pragma once
 
 #include "hca/device.hpp"
@@ -10,5 +11,9 @@ namespace ibpmd::driver::hca {
 // and throws if the adapter refuses a command, which says nothing about the path.
 [[nodiscard]] std::optional<std::string> check_direct_path(const Device& device,
                                                            const PortStatus& status);
+
+// The same for memory with relaxed ordering, which the device must be set to.
+[[nodiscard]] std::optional<std::string> check_relaxed_ordering(const Device& device,
+                                                                const PortStatus& status);
 
 }  // namespace ibpmd::driver::hca
