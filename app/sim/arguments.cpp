@@ -88,7 +88,8 @@ cli::Options up_options(UpCommand& command) {
       {"set", "TARGET:PROPERTY",
        "devices=N, ports=N, ethernet, down, forbidden, no-umad,\n"
        "umad-forbidden, no-issm, no-qp0, grh-required, mtu=BYTES,\n"
-       "max-groups=N; commas join several",
+       "max-groups=N, no-write-combining, multi-plane,\n"
+       "relaxed-ordering=HOW; commas join several",
        [&](Text text) { up.settings.push_back(text); }, 0, true},
       {"enforce-memlock", "", "hold registered memory to `ulimit -l`, even for root",
        [&](Text) { up.enforce_memlock = true; }},
