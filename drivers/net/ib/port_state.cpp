@@ -15,7 +15,6 @@ void PortState::begin_run(const RunConfig& config) {
   for (const auto& queue : rx) {
     if (queue->pool == owner.pool) descriptors += queue->descriptors;
   }
-  const bool in_place = has_buffers_in_place(owner.pool);
   owner.buffers.reset(new (Node{node}) RxBuffers{
       node, owner.pool, std::clamp(std::bit_floor(descriptors), hca::kMaxBatch, kMostEntries),
       config.mbufs_per_entry});
@@ -26,7 +25,6 @@ void PortState::begin_run(const RunConfig& config) {
     const bool borrows = queue->pool != owner.pool;
     queue->source = owner.buffers.get();
     queue->simd = run.simd;
-    queue->buffers_in_place = borrows ? has_buffers_in_place(queue->pool) : in_place;
     queue->rings.most_waiting =
         std::min<std::uint32_t>(queue->descriptors, borrows ? most_lent : UINT32_MAX);
   }

@@ -78,6 +78,17 @@ void unlink_chain(rte_mbuf* chain, const Use& use) noexcept {
   return sizeof(rte_mbuf) + rte_pktmbuf_priv_size(pool);
 }
 
+[[nodiscard]] inline bool has_buffer_in_place(rte_mbuf* mbuf) noexcept {
+  return mbuf->buf_addr == rte_mbuf_buf_addr(mbuf, mbuf->pool);
+}
+// For a datagram that arrived just after its mbuf, whose buffer the program may have moved since
+// the start. `length` is the completion's.
+inline void follow_buffer(rte_mbuf* mbuf, std::uint32_t length) noexcept {
+  if (has_buffer_in_place(mbuf)) return;
+  std::memmove(datagram_in(mbuf) - kGrhSize, rte_mbuf_buf_addr(mbuf, mbuf->pool) + kPostOffset,
+               length);
+}
+
 // In packets. A processor drops prefetches beyond the few dozen misses that it can have under way.
 inline constexpr unsigned kPrefetchDistance = 8;
 
@@ -116,13 +127,6 @@ struct alignas(16) RxDescriptor {
   }
   [[nodiscard, gnu::always_inline]] Rss::Hash rss() const noexcept {
     return {hash, status / kHashed & 1};
-  }
-
-  // For a datagram that was received just after its mbuf, whose buffer the program may have moved.
-  void follow_buffer(std::size_t buffer_offset) const noexcept {
-    const std::uint8_t* const received = byte_at(mbuf, buffer_offset + kPostOffset);
-    std::uint8_t* const wanted = datagram_in(mbuf) - kGrhSize;
-    if (wanted != received) std::memmove(wanted, received, status & kLength);
   }
 
   // The mbuf, for freeing. DPDK's debug builds check its lengths, which only a chain has yet.

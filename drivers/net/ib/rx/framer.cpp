@@ -40,9 +40,14 @@ Framer::Framer(const Setup& setup) noexcept
   return count;
 }
 
+[[gnu::noinline, gnu::cold]] void Framer::follow_buffers(
+    std::span<rte_mbuf* const> frames) const noexcept {
+  for (rte_mbuf* frame : frames) follow_buffer(frame, frame->pkt_len + kCompletionExcess);
+}
+
 inline bool Framer::frame_one(const RxDescriptor& desc) const noexcept {
   rte_mbuf* const mbuf = desc.mbuf;
-  if (posted_in_place_) desc.follow_buffer(datagram_offset_ - kDatagramOffset);
+  if (posted_in_place_) follow_buffer(mbuf, desc.completion().length);
   const hca::Completion completion = desc.completion();
   const std::uint32_t contiguous = std::min(completion.length, first_room_);
   std::uint8_t* const datagram = datagram_in(mbuf);

@@ -52,9 +52,8 @@ class Framer {
     for (std::size_t index = 0; index < count; ++index) prefetch<1>(mbufs + index, offset);
   }
 
-  // Goes up to the first datagram that is not plain unicast IP in one mbuf, with the buffer just
-  // after it, and returns its index.
-  // `arrivals` is a ring's Completions, or a DescriptorList.
+  // For datagrams that lie just after their mbufs. Goes up to the first that is not plain unicast
+  // IP in one mbuf, and returns its index. `arrivals` is a ring's Completions, or a DescriptorList.
   template <Simd Level, class Arrivals>
   [[gnu::always_inline]] std::size_t frame_unicast(rte_mbuf* const* mbufs, std::size_t count,
                                                    const Arrivals arrivals) const noexcept {
@@ -121,6 +120,8 @@ class Framer {
     const U32x4 longest = in_each_lane(first_room_);
     const U64x2 rearm = rearm_;
     U32x4 bytes{};
+    U64x2 buffers{};  // The first half sums the mbufs' `buf_addr`.
+    U64x2 owners{};
     std::size_t index = 0;
     for (; index + 4 <= count; index += 4) {
       if (index + kPrefetchDistance + 4 <= count) {
@@ -129,12 +130,6 @@ class Framer {
       const hca::FourCompletions completions = arrivals.four(index);
       const auto datagrams = four_of(
           [&](int lane) { return reinterpret_cast<std::uint8_t*>(mbufs[index + lane]) + offset; });
-      const auto is_moved = [&](int lane) {
-        return datagram_in(mbufs[index + lane]) != datagrams[lane];
-      };
-      if (is_moved(0) || is_moved(1) || is_moved(2) || is_moved(3)) [[unlikely]] {
-        break;
-      }
       if (!ipoib::FourAtOnce::inbound(
               fast_path, datagrams, completions.lengths - kEach<kGrhSize + ipoib::kIpoibHeaderSize>,
               completions.slids, completions.grh_flags,
@@ -150,8 +145,16 @@ class Framer {
         flags = (both[1] & kEach<RxDescriptor::kHashed>) /
                 (RxDescriptor::kHashed / std::uint32_t{RTE_MBUF_F_RX_RSS_HASH});
       }
+#pragma GCC unroll 4
+      for (int lane = 0; lane < 4; ++lane) buffers += load<U64x2>(datagrams[lane] - offset);
+      owners += load<U64x2>(mbufs + index) + load<U64x2>(mbufs + index + 2);
       describe_four(mbufs + index, rearm, flags, lengths, hashes);
       bytes += lengths;
+    }
+    // Comparing sums costs a third of comparing each.
+    static_assert(offsetof(rte_mbuf, buf_addr) == 0);
+    if (buffers[0] - owners[0] - owners[1] != index * (offset - kDatagramOffset)) [[unlikely]] {
+      follow_buffers({mbufs, index});
     }
     (*counters_)[Stat::kRxBytes].add(sum_of(bytes));
     return index;
@@ -222,6 +225,7 @@ class Framer {
     describe_two.template operator()<2>();
   }
 
+  void follow_buffers(std::span<rte_mbuf* const> frames) const noexcept;
   [[nodiscard]] bool frame_one(const RxDescriptor& desc) const noexcept;
 
   U64x2 rearm_{};  // The fields from data_off to ol_flags.

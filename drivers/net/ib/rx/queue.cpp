@@ -19,7 +19,7 @@ void copy_datagram(const RxQueue& rx, RxDescriptor& desc, std::span<rte_mbuf* co
   rte_mbuf* const lent = desc.mbuf;
   const std::uint32_t length = desc.completion().length;
   if (rx.source->is_uniform()) {
-    desc.follow_buffer(buffer_offset_of(lent->pool));
+    follow_buffer(lent, length);
     link_chain({&lent, 1}, length, lent->port);
   }
   desc.mbuf = link_chain(mbufs, length, rx.framer.port_id());
@@ -52,44 +52,44 @@ bool claim(const RxQueue& rx, RxDescriptor& desc) {
   return true;
 }
 
-[[gnu::noinline]] std::size_t claim_each(const RxQueue& rx, std::span<RxDescriptor> descs) {
-  std::size_t kept = 0;
-  for (RxDescriptor desc : descs) {
-    if (claim(rx, desc)) descs[kept++] = desc;
+// Step 4, for datagrams that lie just after their mbufs. Returns how many became frames.
+std::size_t make_frames(const RxQueue& rx, std::span<const RxDescriptor> descs, rte_mbuf** frames) {
+  const std::size_t unicast = with_simd(rx.simd, [&framer = rx.framer, descs, frames](auto level) {
+    for (std::size_t index = 0; index < descs.size(); ++index) frames[index] = descs[index].mbuf;
+    framer.prefetch_first(frames, descs.size());
+    return framer.frame_unicast<level>(frames, descs.size(), DescriptorList{descs.data()});
+  });
+  if (unicast == descs.size()) [[likely]] {
+    return unicast;
   }
-  return kept;
+  return unicast + rx.framer.frame_any(descs.subspan(unicast), frames + unicast);
 }
 
-// Step 3. Returns how many descriptors are left.
-[[gnu::always_inline]] inline std::size_t claim_all(const RxQueue& rx,
-                                                    std::span<RxDescriptor> descs) {
+[[gnu::noinline]] std::size_t take_one_by_one(const RxQueue& rx, std::span<RxDescriptor> descs,
+                                              rte_mbuf** frames) {
+  std::size_t kept = 0;
+  bool in_place = true;
+  for (RxDescriptor desc : descs) {
+    if (!claim(rx, desc)) continue;
+    descs[kept++] = desc;
+    in_place &= has_buffer_in_place(desc.mbuf);
+  }
+  return in_place ? make_frames(rx, descs.first(kept), frames)
+                  : rx.framer.frame_any(descs.first(kept), frames);
+}
+
+// Steps 3 and 4. Returns how many became frames.
+[[gnu::always_inline]] inline std::size_t take(const RxQueue& rx, std::span<RxDescriptor> descs,
+                                               rte_mbuf** frames) {
   if (rx.pool == rx.source->pool() && rx.source->is_uniform()) [[likely]] {
     std::array<rte_mbuf*, hca::kMaxBatch> room;
     rte_mempool_cache* const cache = rte_mempool_default_cache(rx.pool, rte_lcore_id());
     if (rte_mbuf* const* fresh = take_from_pool(rx.pool, cache, descs.size(), room.data())) {
       rx.rings.give_back(fresh, descs.size());
-      return descs.size();
+      return make_frames(rx, descs, frames);
     }
   }
-  return claim_each(rx, descs);
-}
-
-// Step 4. Returns how many became frames.
-[[gnu::always_inline]] inline std::size_t make_frames(const RxQueue& rx,
-                                                      std::span<const RxDescriptor> descs,
-                                                      rte_mbuf** frames) {
-  std::size_t unicast = 0;
-  if (rx.buffers_in_place) [[likely]] {
-    unicast = with_simd(rx.simd, [&framer = rx.framer, descs, frames](auto level) {
-      for (std::size_t index = 0; index < descs.size(); ++index) frames[index] = descs[index].mbuf;
-      framer.prefetch_first(frames, descs.size());
-      return framer.frame_unicast<level>(frames, descs.size(), DescriptorList{descs.data()});
-    });
-  }
-  if (unicast == descs.size()) [[likely]] {
-    return unicast;
-  }
-  return unicast + rx.framer.frame_any(descs.subspan(unicast), frames + unicast);
+  return take_one_by_one(rx, descs, frames);
 }
 
 [[gnu::noinline]] int receive_through_ring(RxQueue& rx, rte_mbuf** frames,
@@ -108,8 +108,7 @@ bool claim(const RxQueue& rx, RxDescriptor& desc) {
     taken = rte_ring_sc_dequeue_burst_elem(rx.rings.packets.get(), descs.data(), sizeof descs[0],
                                            std::min(left, hca::kMaxBatch), nullptr);
     if (taken == 0) break;
-    const std::size_t kept = claim_all(rx, {descs.data(), taken});
-    count += make_frames(rx, {descs.data(), kept}, frames + count);
+    count += take(rx, {descs.data(), taken}, frames + count);
   }
   return static_cast<int>(count);
 }

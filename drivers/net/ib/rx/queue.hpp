@@ -25,7 +25,6 @@ struct alignas(RTE_CACHE_LINE_SIZE) RxQueue : OnNode {
   std::uint64_t offloads = 0;
   Framer framer;
   const RxBuffers* source = nullptr;  // What its packets arrive in.
-  bool buffers_in_place = false;      // Of its own pool.
 
   Counters& counters;
   rte_mempool* const pool;
