@@ -22,6 +22,15 @@ CLANG_TIDY = [
     "--extra-arg=-Wno-error",  # Warnings are the compiler's job, and the flags are GCC's.
 ]
 GCC_ONLY = re.compile(r" -mno-avx256-split-unaligned-\w+")  # Clang refuses these.
+# The driver runs inside other people's programs, so it gets the slow checks too.
+DRIVER = ROOT / "drivers"
+DRIVER_CHECKS = [
+    "--checks=bugprone-exception-escape,clang-analyzer-*,-clang-analyzer-optin.*,"
+    "-clang-analyzer-security.*",
+    *(f"--extra-arg={word}" for word in ("-Xclang", "-analyzer-config", "-Xclang", "mode=shallow")),
+]
+# The analyser follows paths through included sources only in a file with this in its name.
+ANALYSED = "UnifiedSource"
 
 
 def tidy(*arguments: str | Path) -> subprocess.CompletedProcess[str]:
@@ -34,11 +43,16 @@ def sees_through_unity_files() -> bool:
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "drivers/net/ib/flawed.cpp")
         source.parent.mkdir(parents=True)
-        source.write_text("bool flawed(int x) { return x == x; }\n")
-        unity = Path(folder, "unity.cpp")
+        source.write_text(
+            "bool flawed(int x) { return x == x; }\n"
+            "int crashes(int* p) { return p ? 0 : *p; }\n"
+            "void escapes() noexcept { throw 1; }\n"
+        )
+        unity = Path(folder, f"{ANALYSED}.cpp")
         unity.write_text(f"#include<{source}>\n")
-        result = tidy(unity, "--")
-    return result.returncode != 0 and "misc-redundant-expression" in result.stdout
+        result = tidy(*DRIVER_CHECKS, unity, "--")
+    flaws = ("misc-redundant-expression", "core.NullDereference", "bugprone-exception-escape")
+    return result.returncode != 0 and all(flaw in result.stdout for flaw in flaws)
 
 
 def sources_in(unit: Path) -> set[Path]:
@@ -62,10 +76,19 @@ def jobs_for(build: Path, sources: set[Path]) -> list[list[str]]:
     entries = json.loads(GCC_ONLY.sub("", (build / "compile_commands.json").read_text()))
     database = build / "tidy"
     database.mkdir(exist_ok=True)
-    (database / "compile_commands.json").write_text(json.dumps(entries))
     built = {Path(entry["directory"], entry["file"]).resolve() for entry in entries}
     contents = {unit: sources_in(unit) for unit in built if unit.exists()}
-    jobs, left = [], set(sources)
+    driver = {path for path in sources if path.is_relative_to(DRIVER) and path.suffix == ".cpp"}
+    jobs, left = [], sources - driver
+    if driver:
+        # In one piece, so that an exception is followed from file to file.
+        whole = database / f"{ANALYSED}.cpp"
+        whole.write_text("".join(f"#include<{source}>\n" for source in sorted(driver)))
+        model = next(entry for entry in entries if "rte_net_ib-unity0" in entry["file"])
+        command = model["command"].removesuffix(model["file"]) + str(whole)
+        entries.append({**model, "file": str(whole), "command": command})
+        jobs.append([str(whole), "-p", str(database), *DRIVER_CHECKS])
+    (database / "compile_commands.json").write_text(json.dumps(entries))
     for unit in sorted(contents, key=lambda unit: (-len(contents[unit]), unit)):
         if contents[unit] & left:
             jobs.append([str(unit), "-p", str(database)])

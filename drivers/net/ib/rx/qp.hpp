@@ -70,6 +70,7 @@ class RxQp : public OnNode {
       : has_one_queue_{setup.queues.size() == 1},
         is_simple_{has_one_queue_ && setup.buffers.is_uniform()},
         rss_{setup.rss},
+        // NOLINTNEXTLINE(bugprone-throw-keyword-missing): it goes by the name.
         exceptions_{setup.node} {}
 
   // Every rx_burst reads these, so they share no line with what the poller writes.

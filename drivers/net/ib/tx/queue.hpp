@@ -23,6 +23,7 @@ struct alignas(RTE_CACHE_LINE_SIZE) TxQueue : OnNode {
         counters{port_snapshot.counted.tx[index]},
         descriptors{size},
         sent{node, size},
+        // NOLINTNEXTLINE(bugprone-throw-keyword-missing): it goes by the name.
         exceptions{node},
         answers{make_ring(node, sizeof(Answer), WaitingRoom::kDestinations - 1)},
         room{counters} {}
