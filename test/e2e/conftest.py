@@ -15,9 +15,9 @@ def pytest_configure():
 
 
 @pytest.fixture
-def lab():
+def lab(request):
     """An empty lab. The test calls lab.up() with the options that it wants."""
-    world = Lab()
+    world = Lab(patient=request.node.get_closest_marker("default_deadlines") is None)
     yield world
     world.close()
 

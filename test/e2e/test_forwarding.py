@@ -9,6 +9,8 @@ PACKETS = 10_000
 # So much longer than ARP frames, which reach applications too, that bytes tell how many arrived.
 SIZE = 1400
 
+pytestmark = pytest.mark.default_deadlines
+
 
 def txonly_options(src, dst):
     return [f"--tx-ip={src},{dst}", f"--txpkts={SIZE}"]

@@ -5,6 +5,10 @@ import json
 import random
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.default_deadlines
+
 RECEIVE_FILE = """
 import hashlib, socket
 with socket.create_server(("", 7000)) as server:

@@ -2,10 +2,12 @@
 
 import time
 
+import pytest
 from harness.wait import wait_until
 
 STATED_DEADLINE = 5
-DEFAULT_DEADLINES = "command_ms=2000,watchdog_ms=2000"  # The harness would lengthen them.
+
+pytestmark = pytest.mark.default_deadlines
 
 
 def recovery(program):
@@ -26,7 +28,7 @@ def wait_for_load(program):
 
 
 def test_a_wedge_under_iperf3_is_reported_survived_and_does_not_hold_up_exit(lab, subnet, path):
-    left = lab.tap_host("h1", "10.0.0.1/24", devargs=f"path={path},{DEFAULT_DEADLINES}")
+    left = lab.tap_host("h1", "10.0.0.1/24", devargs=f"path={path}")
     right = lab.tap_host("h2", "10.0.0.2/24")
     victim = left.testpmd
     lab.spawn(*right.inside("iperf3", "--server", "--forceflush")).wait_for("listening")
@@ -60,7 +62,7 @@ def test_a_wedge_under_iperf3_is_reported_survived_and_does_not_hold_up_exit(lab
 
 def test_testpmd_on_mlx4_needs_no_help_after_any_fault(lab):
     subnet = lab.up("--hca", "mlx4")
-    victim = lab.testpmd("h1", f"ip=10.0.0.1/24,{DEFAULT_DEADLINES}",
+    victim = lab.testpmd("h1", "ip=10.0.0.1/24",
                          options=["--tx-ip=10.0.0.1,10.0.0.2"])
     peer = lab.frame_port("h2", "ip=10.0.0.2/24")
     for count, fault in enumerate(["fatal", "cq-overrun", "stall"], start=1):

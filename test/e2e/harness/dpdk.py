@@ -9,13 +9,14 @@ from .process import Process
 from .wait import DEADLINE
 
 
-def net_ib(devargs="", index=0):
+def net_ib(devargs="", index=0, patient=True):
     """The --vdev value for a net_ib port.
 
-    On a busy machine the simulated adapter can be slow enough to look wedged or stalled, so the
-    driver waits a minute for it, unless `devargs` has deadlines of its own.
+    On a busy machine the simulated adapter can be slow enough to look wedged or stalled, so a
+    patient port waits a minute for it, unless `devargs` has deadlines of its own.
     """
-    patience = [f"{key}=60000" for key in ("command_ms", "watchdog_ms") if key not in devargs]
+    keys = ("command_ms", "watchdog_ms") if patient else ()
+    patience = [f"{key}=60000" for key in keys if key not in devargs]
     return ",".join(filter(None, [f"net_ib{index}", devargs, *patience]))
 
 

@@ -34,7 +34,8 @@ def need_root(why):
 
 
 class Lab:
-    def __init__(self):
+    def __init__(self, patient=True):
+        self.patient = patient
         self.cleanup = ExitStack()
         # Not pytest's tmp_path, whose length overflows a Unix socket's name.
         self.folder = Path(tempfile.mkdtemp(prefix="ibpmd-"))
@@ -81,7 +82,7 @@ class Lab:
         memory    EAL arguments in place of --no-huge, such as those from hugepages()
         """
         prefix = self.unique(f"{Path(program).name}-{host}")
-        ports = [net_ib(arguments, index) for index, arguments in enumerate(devargs)]
+        ports = [net_ib(arguments, index, self.patient) for index, arguments in enumerate(devargs)]
         arguments = [*eal_arguments(prefix, [*ports, *vdevs], **eal_options), *eal, "--", *options]
         command = [*wrapper, *self.subnet.on(host, "stdbuf", "-oL", program, *arguments)]
         process = self.adopt(kind(command, self.folder / f"{prefix}.log", prefix, self.subnet.env))
