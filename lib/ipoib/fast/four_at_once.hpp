@@ -39,11 +39,14 @@ class FourAtOnce {
     if ((to & sources[0] & sources[1] & sources[2] & sources[3] & FastPath::kOutright) == 0)
         [[unlikely]] {
       if ((to & FastPath::kOutright) == 0) return false;
+      // Or else the compiler saves each lane for this rare path, in the common one.
+      const volatile U32x4 saved = slids;
+      const U32x4 lids = saved;
 #pragma GCC unroll 4
       for (int lane = 0; lane < 4; ++lane) {
         if ((sources[lane] & FastPath::kOutright) != 0) continue;
         sources[lane] = fast.sender_among_several(datagrams[lane] + kIpoibHeaderSize,
-                                                  static_cast<Lid>(slids[lane]));
+                                                  static_cast<Lid>(lids[lane]));
         if (sources[lane] == 0) return false;
       }
     }

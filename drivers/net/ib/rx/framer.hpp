@@ -145,13 +145,14 @@ class Framer {
         flags = (both[1] & kEach<RxDescriptor::kHashed>) /
                 (RxDescriptor::kHashed / std::uint32_t{RTE_MBUF_F_RX_RSS_HASH});
       }
+      const auto four = four_of([&](int lane) { return mbufs[index + lane]; });
 #pragma GCC unroll 4
-      for (int lane = 0; lane < 4; ++lane) buffers += load<U64x2>(datagrams[lane] - offset);
+      for (const rte_mbuf* mbuf : four) buffers += load<U64x2>(mbuf);
       owners += load<U64x2>(mbufs + index) + load<U64x2>(mbufs + index + 2);
-      describe_four(mbufs + index, rearm, flags, lengths, hashes);
+      describe_four(four.data(), rearm, flags, lengths, hashes);
       bytes += lengths;
     }
-    // Comparing sums costs a third of comparing each.
+    // The program may have moved buffers since the start. Sums show that for less than comparisons.
     static_assert(offsetof(rte_mbuf, buf_addr) == 0);
     if (buffers[0] - owners[0] - owners[1] != index * (offset - kDatagramOffset)) [[unlikely]] {
       follow_buffers({mbufs, index});

@@ -113,6 +113,12 @@ std::size_t make_frames(const RxQueue& rx, std::span<const RxDescriptor> descs, 
   return static_cast<int>(count);
 }
 
+// It returns `count`, which saves rx_burst a register.
+[[gnu::noinline]] int annotate_all(const RxQueue& rx, rte_mbuf** frames, int count) noexcept {
+  for (rte_mbuf* frame : std::span(frames, count)) annotate(frame, rx.offloads);
+  return count;
+}
+
 }  // namespace
 
 std::uint16_t rx_burst(void* queue, rte_mbuf** frames, std::uint16_t room) noexcept {
@@ -121,7 +127,7 @@ std::uint16_t rx_burst(void* queue, rte_mbuf** frames, std::uint16_t room) noexc
   int count = rx.qp->may_skip_rings() ? rx.qp->receive(rx.framer, frames, room) : RxQp::kDeclined;
   if (count == RxQp::kDeclined) count = receive_through_ring(rx, frames, room);
   if ((rx.offloads & kRxChecksumOffloads) != 0) [[unlikely]] {
-    for (rte_mbuf* frame : std::span(frames, count)) annotate(frame, rx.offloads);
+    count = annotate_all(rx, frames, count);
   }
   rx.gate.leave();
   return static_cast<std::uint16_t>(count);

@@ -17,7 +17,8 @@ struct alignas(RTE_CACHE_LINE_SIZE) RxRings {
 
   // For any thread.
   [[nodiscard]] std::uint32_t waiting() const noexcept { return entries_in(*packets); }
-  [[nodiscard]] bool is_empty() const noexcept { return waiting() == 0; }
+  // For the queue's own thread, with the QP's lock: neither end of the ring can move.
+  [[nodiscard]] bool is_empty() const noexcept { return packets->prod.tail == packets->cons.tail; }
 
   void give_back(rte_mbuf* const* mbufs, unsigned count) const noexcept {
     rte_ring_sp_enqueue_bulk(fill.get(), reinterpret_cast<void* const*>(mbufs), count, nullptr);
