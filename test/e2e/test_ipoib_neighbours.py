@@ -126,8 +126,8 @@ def test_dhcp_client_keeps_its_identifier_through_a_reset(lab, subnet):
 
         request = server.port.wait_until(asked, "the request")[42:]
         assert (request[1:3], request[10], request[28:44]) == (b"\x20\x00", 0x80, bytes(16))
-        identifier = request[243:260]
-        assert identifier[:3] == b"\x3d\x0f\xff"
+        identifier = request[243:265]
+        assert identifier[:3] == b"\x3d\x14\xff"
 
         offer = bootp(2, 32, hardware_in_reply, transaction, b"\x35\x01\x02" + identifier)
 
@@ -137,7 +137,7 @@ def test_dhcp_client_keeps_its_identifier_through_a_reset(lab, subnet):
             )
             return next(filter(is_ours, client.received), None)
 
-        seen = bootp(2, 1, frames.mac_bytes(mac), transaction, b"\x35\x01\x02" + bytes(17))
+        seen = bootp(2, 1, frames.mac_bytes(mac), transaction, b"\x35\x01\x02" + bytes(22))
         expected = frames.udp(mac, mac, server.ip4, EVERYONE, seen, 67, 68)
         assert client.wait_until(offered, "the offer")[14:] == expected[14:]
         return identifier

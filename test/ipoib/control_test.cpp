@@ -172,7 +172,8 @@ TEST_F(Discovery, NeighboursWhoseHashesCollideGetDifferentMacs) {
 }
 
 TEST_F(Dhcp, RequestsFollowRfc4390AndKeepTheirIdentifierThroughAReset) {
-  const Bytes identifier = cat({hex("3d0f ff 7fff0000 0003 0001"), bytes_of(kStation)});
+  const Bytes identifier =
+      cat({hex("3d14 ff 7fff0000 0002 000002c9 00"), bytes_of(kStation), hex("0000")});
   const Bytes options = cat({hex("350101 3d07 01"), bytes_of(kStation)});
   host.transmit(
       ethernet(kBroadcastMac, kStation,
@@ -207,13 +208,13 @@ TEST_F(Dhcp, EachClientSeesItsOwnMacWhateverLengthTheServerGives) {
         kBroadcastMac, client,
         udp(ip("0.0.0.0"), everyone4, bootp(1, 1, bytes_of(client), transaction, {}), 67)));
     subnet.run();
-    const Bytes echoed = slice(peer.packets.back(), 28 + 240, 17);
+    const Bytes echoed = slice(peer.packets.back(), 28 + 240, 22);
     const auto offer = [&](std::uint8_t type, const Bytes& address, const Bytes& identifier) {
       return udp(peer4, ip("10.0.0.50"),
                  bootp(2, type, address, transaction, cat({hex("350102"), identifier})), 68);
     };
     EXPECT_EQ(frame_from(peer, host, offer(32, hardware, echoed)),
-              ethernet(client, mac_of("10.0.0.2"), offer(1, bytes_of(client), Bytes(17))));
+              ethernet(client, mac_of("10.0.0.2"), offer(1, bytes_of(client), Bytes(22))));
   }
 }
 

@@ -131,7 +131,7 @@ Outbound::Verdict Host::transmit(const Bytes& frame) {
 }
 
 void Host::receive(const WirePacket& packet) {
-  const bool has_grh = packet.to.gid.is_multicast();
+  const bool has_grh = shares_lid || packet.to.gid.is_multicast();
   // Without a GRH those bytes are undefined, so they look like multicast here.
   Bytes buffer = cat({Bytes(kGrhSize, 0xff), be16(packet.type), be16(0), packet.payload});
   if (has_grh) {
@@ -376,9 +376,9 @@ void Subnet::carry(WirePacket packet) {
       const bool member = group != groups.end() && group->second.mlid == packet.dlid &&
                           group->second.members.contains(node->address.gid) &&
                           node->attached.contains(mgid) && node->attached[mgid] == packet.dlid;
-      if (member || (node->lid == packet.dlid && node->address.qpn == packet.to.qpn)) {
-        node->receive(packet);
-      }
+      const bool addressed = node->lid == packet.dlid && node->address.qpn == packet.to.qpn &&
+                             (!node->shares_lid || node->address.gid == packet.to.gid);
+      if (member || addressed) node->receive(packet);
     }
   });
 }

@@ -36,6 +36,7 @@ struct Node {
 
   Lid lid{};
   LinkAddress address;
+  bool shares_lid = false;  // A virtual function: unicast finds it by the GID in a GRH.
   std::map<Gid, Lid> attached;
 };
 

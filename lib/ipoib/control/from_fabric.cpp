@@ -6,9 +6,6 @@ namespace ibpmd::ipoib {
 // Nothing is counted here: the fast path sees the same datagram, and counts it.
 void Translator::from_fabric(ByteView datagram, Arrival arrival) {
   if (!context_.attached || datagram.size() < kIpoibHeaderSize || !is_unicast(arrival.slid)) return;
-  if (arrival.slid == context_.attachment.lid && context_.fast->is_own_qp(arrival.source_qpn)) {
-    return;
-  }
   const EtherType type{load_be<std::uint16_t>(datagram.data())};
   const ByteView payload = datagram.subspan(kIpoibHeaderSize);
   if (type == EtherType::arp) return on_arp(payload, arrival.slid);
@@ -19,10 +16,13 @@ void Translator::from_fabric(ByteView datagram, Arrival arrival) {
   }
 }
 
+// This also tells the echo of our own multicast. LID and QPN would not: virtual functions can have
+// the same of both.
 bool Translator::is_peer(const LinkAddress& address) const {
+  if (address.gid == context_.attachment.gid && context_.fast->is_own_qp(address.qpn)) return false;
   // QPs 0 and 1 are for management.
   return raw(address.qpn) > 1 && address.qpn != kMulticastQpn && !address.gid.is_multicast() &&
-         address.gid != Gid{} && address != context_.own_address();
+         address.gid != Gid{};
 }
 
 bool Translator::is_answered(const IpAddress& address) const {

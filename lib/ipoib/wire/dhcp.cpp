@@ -30,17 +30,29 @@ constexpr std::uint8_t kDhcpClientId = 61;
 constexpr std::uint8_t kDhcpEnd = 255;
 constexpr std::uint8_t kIaidAndDuid = 255;
 
-using ClientIdOption = std::array<std::uint8_t, 17>;
+using ClientIdOption = std::array<std::uint8_t, 22>;
+constexpr std::size_t kClientDuidAt = 7;
 
-// RFC 4361: the IAID names the partition and the process, and the DUID is the client's MAC. So it
-// holds through a reset, and through a bond's failover.
+// RFC 4361, in the 20 bytes that IPoIB hosts use by convention: a DUID of Mellanox's enterprise
+// number that ends in eight bytes of identity. The open-source Windows driver drops any other
+// length, and keeps only those eight. Here they are the client's MAC and the port's id, and the
+// IAID names the partition. So the identifier holds through a reset, and through a bond's failover.
 ClientIdOption client_id_option(Mac client, const Config& config) noexcept {
-  constexpr std::uint8_t kLinkLayerDuid = 3;
-  ClientIdOption option{kDhcpClientId,  15, kIaidAndDuid,     0, 0, 0, config.id, 0,
-                        kLinkLayerDuid, 0,  kEthernetHardware};
+  constexpr std::uint16_t kEnterpriseDuid = 2;
+  constexpr std::uint32_t kMellanox = 713;
+  ClientIdOption option{kDhcpClientId, 20, kIaidAndDuid};
   store_be<std::uint16_t>(&option[3], partition_of(config.pkey));
-  store_mac(&option[11], client);
+  store_be<std::uint16_t>(&option[kClientDuidAt], kEnterpriseDuid);
+  store_be<std::uint32_t>(&option[kClientDuidAt + 2], kMellanox);
+  store_mac(&option[14], client);
+  option.back() = config.id;
   return option;
+}
+
+// Whatever its IAID, which that Windows driver does not keep.
+bool is_same_client(ByteView option, const ClientIdOption& ours) noexcept {
+  return option.size() == ours.size() && option[0] == kDhcpClientId &&
+         std::equal(ours.begin() + kClientDuidAt, ours.end(), option.begin() + kClientDuidAt);
 }
 
 bool is_dhcp(ByteView udp, std::uint8_t operation) noexcept {
@@ -128,7 +140,7 @@ void dhcp_to_ethernet(ByteSpan udp, Mac client, const Config& config) noexcept {
   // A client discards a reply that echoes an identifier which it never sent (RFC 6842).
   const ClientIdOption ours = client_id_option(client, config);
   for_each_dhcp_option(udp, [&](ByteSpan option) {
-    if (std::ranges::equal(option, ours)) std::ranges::fill(option, kDhcpPad);
+    if (is_same_client(option, ours)) std::ranges::fill(option, kDhcpPad);
   });
   // Adjusted, not recomputed: the rest may be in other segments, and a wrong sum must stay wrong.
   const auto checksum = load_be<std::uint16_t>(&udp[kUdpChecksumAt]);
