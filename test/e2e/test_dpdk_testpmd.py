@@ -119,7 +119,7 @@ def test_a_service_lcore_polls_two_ports(hosts, module_lab):
                                      RECEIVER, b"served", source_port))
         hosts.receiver.expect(ending_in(b"served"))
     served.stop()
-    assert all(served.stats()["q_ipackets"][:4])
+    assert all(served.xstats()[f"rx_q{queue}_packets"] for queue in range(4))
     for port in 0, 1:
         assert served.telemetry(f"/net_ib/info,{port}")["poller"] == "service"
     served.quit()

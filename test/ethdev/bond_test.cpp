@@ -1,10 +1,21 @@
 // DPDK's net_bonding over two adapters of one host.
 #include <rte_eth_bond.h>
+#include <rte_version.h>
 
 #include "ethdev/fixture.hpp"
 
 namespace ibpmd::test {
 namespace {
+
+#if RTE_VERSION >= RTE_VERSION_NUM(23, 11, 0, 0)
+constexpr const char* kMemberKey = ",member=";
+constexpr auto get_active_members = rte_eth_bond_active_members_get;
+constexpr auto remove_member = rte_eth_bond_member_remove;
+#else
+constexpr const char* kMemberKey = ",slave=";
+constexpr auto get_active_members = rte_eth_bond_active_slaves_get;
+constexpr auto remove_member = rte_eth_bond_slave_remove;
+#endif
 
 class Bond : public testing::Test {
  protected:
@@ -45,15 +56,15 @@ class Bond : public testing::Test {
 TEST_F(Bond, ActiveBackupFailsOverWithinASecondAndOutlivesAMember) {
   Port first{"dev=mlx5_0"};
   Port second{"dev=mlx5_1"};
-  Port bond{"mode=1,socket_id=0,slave=" + first.name() + ",slave=" + second.name(), "net_bonding"};
+  Port bond{"mode=1,socket_id=0" + (kMemberKey + first.name()) + kMemberKey + second.name(),
+            "net_bonding"};
   bond.configure(pool);
   bond.start();
   first.wait_link();
   second.wait_link();
   const auto members_up = [&](int count) {
     std::array<std::uint16_t, 2> ids{};
-    return eventually(
-        [&] { return rte_eth_bond_active_slaves_get(bond.id(), ids.data(), 2) == count; });
+    return eventually([&] { return get_active_members(bond.id(), ids.data(), 2) == count; });
   };
   ASSERT_TRUE(members_up(2));
   Port* active = rte_eth_bond_primary_get(bond.id()) == first.id() ? &first : &second;
@@ -74,7 +85,7 @@ TEST_F(Bond, ActiveBackupFailsOverWithinASecondAndOutlivesAMember) {
     time_until_traffic_on(bond, *active);
   }
 
-  ASSERT_EQ(rte_eth_bond_slave_remove(bond.id(), active->id()), 0);
+  ASSERT_EQ(remove_member(bond.id(), active->id()), 0);
   active->close();
   time_until_traffic_on(bond, *backup);
 }

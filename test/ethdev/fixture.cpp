@@ -59,7 +59,7 @@ void PortPair::connect(const PortOptions& receiving, const PortOptions& sending)
   ASSERT_TRUE(eventually([&] {
     sender->send(udp_frame(flow, 0));
     receive_data(*receiver);
-    return sender->stats().q_opackets[0] != 0;
+    return sender->xstat("tx_q0_packets") != 0;
   }));
 }
 

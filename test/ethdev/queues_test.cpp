@@ -19,14 +19,16 @@ TEST_P(Queues, StatisticsCountEachQueueAndStartAgainAfterAReset) {
   const rte_eth_stats sent = sender->stats();
   EXPECT_EQ(sent.opackets, 136);
   EXPECT_EQ(sent.obytes, 13600);
-  for (unsigned queue = 0; queue < 16; ++queue) EXPECT_EQ(sent.q_opackets[queue], queue + 1);
+  for (unsigned queue = 0; queue < 16; ++queue) {
+    EXPECT_EQ(sender->xstat("tx_q" + std::to_string(queue) + "_packets"), queue + 1);
+  }
   EXPECT_EQ(sender->xstat("tx_q3_bytes"), 400);
 
   // The sender's announcements arrive as well.
   const rte_eth_stats received = receiver->stats();
   EXPECT_GE(received.ipackets, 136);
   EXPECT_GE(received.ibytes, 13600);
-  EXPECT_EQ(received.q_ipackets[0], received.ipackets);
+  EXPECT_EQ(receiver->xstat("rx_q0_packets"), received.ipackets);
   ASSERT_EQ(rte_eth_stats_reset(receiver->id()), 0);
   EXPECT_EQ(receiver->stats().ibytes, 0);
 }
