@@ -23,7 +23,8 @@ static inline void must(int result, const char* step) {
 
 static inline void begin(int argc, char** argv, unsigned ports, const char* usage) {
   setvbuf(stdout, NULL, _IOLBF, 0);
-  if (rte_eal_init(argc, argv) < 0 || rte_eth_dev_count_avail() != ports) {
+  /* EAL returns how many arguments it took, and the examples have none of their own. */
+  if (rte_eal_init(argc, argv) != argc - 1 || rte_eth_dev_count_avail() != ports) {
     rte_exit(EXIT_FAILURE, "usage: %s %s\n", program_invocation_short_name, usage);
   }
   signal(SIGINT, ask_to_stop);

@@ -15,6 +15,7 @@ static int fail(const std::string& message) {
 }
 
 int main(int argc, char** argv) {
+  if (argc > 2) return fail("usage: sa_query [DEVICE]");
   auto client = mad::Client::open({.device = argc > 1 ? argv[1] : ""});
   if (!client) return fail(client.error().message);
 

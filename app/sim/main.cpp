@@ -59,7 +59,7 @@ void down() {
 [[noreturn]] void become_daemon(Plan& plan, Fd listener, const Fd& lock) {
   setsid();
   const int null = open("/dev/null", O_RDWR);
-  const int log = open((state_directory() + "/daemon.log").c_str(), O_WRONLY | O_CREAT, 0644);
+  const int log = open((state_directory() + "/daemon.log").c_str(), O_WRONLY | O_CREAT, 0600);
   dup2(null, STDIN_FILENO);
   for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) dup2(log, stream);
   std::vector<int> inherited;
@@ -79,6 +79,7 @@ void down() {
 }
 
 void start_daemon(Plan& plan) {
+  umask(077);  // For the daemon and OpenSM too: the subnet is its owner's alone.
   std::error_code error;
   const bool made_directory = fs::create_directories(sim_directory(), error);
   if (error) fail("cannot make {}: {}", sim_directory(), error.message());
@@ -87,7 +88,7 @@ void start_daemon(Plan& plan) {
     fail("a subnet is already up in {}; stop it with `ibpmd-sim down`, or set another {}",
          sim_directory(), protocol::kDirVariable);
   fs::remove_all(state_directory());
-  if (mkdir(state_directory().c_str(), 0755) != 0)
+  if (mkdir(state_directory().c_str(), 0700) != 0)
     fail("cannot make {}: {}", state_directory(), std::strerror(errno));
   if (made_directory) write_text(state_directory() + kMadeDirectoryMark, "");
   Fd listener = listen_in(state_directory(), protocol::kSocketName);
@@ -99,18 +100,33 @@ void start_daemon(Plan& plan) {
   fail("cannot start the daemon in {}: {}", sim_directory(), std::strerror(cause));
 }
 
+// A failed `up` removes the subnet's files, so the log that its message names moves out of them.
+std::string keep_named_log(std::string message) {
+  constexpr std::string_view kLog = "/opensm.log";
+  const size_t start = message.find(state_directory()), end = message.find(kLog, start);
+  if (end == std::string::npos) return message;
+  const size_t length = end + kLog.size() - start;
+  const std::string kept = sim_directory() + "/ibpmd-failed-opensm.log";
+  std::error_code error;
+  fs::rename(message.substr(start, length), kept, error);
+  return message.replace(start, length, error ? "its log, which could not be kept" : kept);
+}
+
 void up(const Words& words) {
   UpCommand command = parse_up(words);
   command.options.preload = find_preload();
   Plan plan(command.options);
+  for (const std::string& change : plan.changes.lines())
+    fmt::print(stderr, "ibpmd-sim: {}\n", change);
   start_daemon(plan);
   try {
     ask_daemon({"host", command.options.sm_host.empty() ? "h1" : command.options.sm_host});
     if (command.start_sm) ask_daemon(parse_sm({"start"}));
     if (!command.standby_host.empty()) ask_daemon(parse_sm({"start", command.standby_host}));
-  } catch (const std::runtime_error&) {
+  } catch (const std::runtime_error& error) {
+    const std::string message = keep_named_log(error.what());
     down();
-    throw;
+    fail("{}", message);
   }
 }
 
@@ -148,18 +164,28 @@ void capture(const std::string& path) {
     }
     if (!watched[0].revents) continue;
     const ssize_t count = read(daemon.fd(), chunk.data(), chunk.size());
-    if (count <= 0) return;
+    if (count <= 0) break;
     if (write(file.get(), chunk.data(), count) != count)
       fail("cannot write {}: {}", path, std::strerror(errno));
   }
+  const Client::Answer missed = Client().command({"missed", std::to_string(getpid())});
+  if (missed.result == 0 && missed.text() != "0")
+    fail("{} lacks {} packets, sent while this command was stopped or could not write", path,
+         missed.text());
 }
 
 // The daemon and the hosts' programs change folder, and the default lies among other users' files.
 void settle_directory() {
-  struct stat status {};
-  if (!getenv(protocol::kDirVariable) && lstat(sim_directory().c_str(), &status) == 0 &&
-      status.st_uid != getuid())
-    fail("{} belongs to another user; set {}", sim_directory(), protocol::kDirVariable);
+  const char* chosen = getenv(protocol::kDirVariable);
+  const bool is_default = !chosen || !*chosen;
+  const auto refuse_foreign = [](const std::string& path) {
+    struct stat status {};
+    if (lstat(path.c_str(), &status) == 0 && status.st_uid != geteuid())
+      fail("{} belongs to another user; set {} to a folder of your own", path,
+           protocol::kDirVariable);
+  };
+  if (is_default) refuse_foreign(sim_directory());
+  if (is_default || geteuid() != 0) refuse_foreign(state_directory());
   setenv(protocol::kDirVariable, fs::absolute(sim_directory()).c_str(), 1);
 }
 
@@ -179,7 +205,7 @@ int run(const Words& all) {
   const std::string& command = all[0];
   const Words words(all.begin() + 1, all.end());
   if (command == "exec") return exec(words);
-  if (command == "--version") {
+  if (all == Words{"--version"}) {
     fmt::print("ibpmd-sim {}\n", IBPMD_VERSION);
   } else if (command == "up") {
     up(words);

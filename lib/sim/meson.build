@@ -24,9 +24,9 @@ sim_daemon_deps = [cli_dep, threads_dep, verbs_headers_dep, dependency('jansson'
 sim_daemon_dep = declare_dependency(
   link_with: static_library('ibpmd-sim-daemon', sim_common_sources,
     'fabric/fabric.cpp', 'fabric/model.cpp', 'fabric/pma.cpp', 'fabric/sma.cpp', 'fabric/text.cpp',
-    'fabric/topology.cpp', 'fabric/traps.cpp', 'fabric/wire.cpp',
+    'fabric/topology.cpp', 'fabric/topology_file.cpp', 'fabric/traps.cpp', 'fabric/wire.cpp',
     'kernel/mad_agent.cpp', 'kernel/mad_layer.cpp', 'kernel/rmpp.cpp', 'kernel/umad_file.cpp',
-    'daemon/cable.cpp',
+    'daemon/cable.cpp', 'daemon/captures.cpp', 'daemon/lids.cpp', 'daemon/sm_options.cpp',
     'daemon/environment.cpp', 'daemon/faults.cpp', 'daemon/loop.cpp', 'daemon/managers.cpp',
     'daemon/plan.cpp', 'daemon/processes.cpp', 'daemon/server.cpp', 'daemon/session.cpp',
     'daemon/status.cpp', 'daemon/subnet.cpp', 'daemon/sysfs.cpp',

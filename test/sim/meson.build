@@ -4,7 +4,7 @@ sim_test_support = static_library('sim_test_support', 'subnet.cpp', 'ud_port.cpp
   override_options: ['optimization=2'])
 
 sim_test = executable('sim_test', 'adapter_test.cpp', 'faults_test.cpp', 'formats_test.cpp',
-  'processes_test.cpp', 'program_test.cpp',
+  'processes_test.cpp', 'program_test.cpp', 'round_trip_test.cpp',
   cpp_args: '-DIBPMD_CONFIG_DIR="@0@"'.format(meson.project_source_root() / 'config'),
   include_directories: test_include, link_with: sim_test_support,
   dependencies: [sim_test_deps, sim_daemon_dep, gtest_main_dep, dependency('libibumad'),

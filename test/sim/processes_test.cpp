@@ -1,63 +1,17 @@
 // Datagrams and MADs between processes, over the tables that OpenSM programmed.
 #include <fcntl.h>
-#include <infiniband/umad.h>
-#include <infiniband/umad_sa.h>
-#include <infiniband/umad_sa_mcm.h>
+#include <sys/ptrace.h>
+#include <sys/wait.h>
 
 #include <csignal>
+#include <filesystem>
 
+#include "ibpmd/sim/common/reader_watch.hpp"
 #include "sim/on_host.hpp"
+#include "sim/sa_port.hpp"
 
 namespace ibpmd::sim::test {
 namespace {
-
-constexpr ibv_gid kBroadcast{
-    {0xff, 0x12, 0x40, 0x1b, 0xff, 0xff, 0, 0, 0, 0, 0, 0, 0xff, 0xff, 0xff, 0xff}};
-
-// One agent for the SA.
-struct SaPort {
-  explicit SaPort(uint32_t flags = 0) : fd(umad_open_port(nullptr, 0)) {
-    umad_reg_attr wanted{UMAD_CLASS_SUBN_ADM, UMAD_SA_CLASS_VERSION, flags, {}, 0, 1};
-    if (umad_register2(fd, &wanted, &agent) != 0 || umad_get_port(nullptr, 0, &port) != 0)
-      throw std::runtime_error("cannot open umad");
-  }
-
-  umad_sa_packet& mad() { return *static_cast<umad_sa_packet*>(umad_get_mad(buffer.data())); }
-
-  void prepare(uint8_t method, uint16_t attribute) {
-    std::ranges::fill(buffer, 0);
-    mad().mad_hdr = {1, UMAD_CLASS_SUBN_ADM, 2, method, 0, 0, htobe64(7), htobe16(attribute), 0, 0};
-    umad_set_addr(buffer.data(), port.sm_lid, 1, 0, UMAD_QKEY);
-  }
-
-  // These return 0 or an errno.
-  int send(int timeout_ms = 20000) {
-    return umad_send(fd, agent, buffer.data(), 256, timeout_ms, 0) == 0 ? 0 : errno;
-  }
-  int receive(int room = 256) {
-    length = room;
-    return umad_recv(fd, buffer.data(), &length, 30000) >= 0 ? umad_status(buffer.data()) : errno;
-  }
-
-  void join_broadcast() {
-    prepare(UMAD_METHOD_SET, UMAD_SA_ATTR_MCMEMBER_REC);
-    mad().comp_mask = htobe64(0x10083);
-    auto& record = *reinterpret_cast<umad_sa_mcmember_record*>(mad().data);
-    std::memcpy(record.mgid, &kBroadcast, 16);
-    std::memcpy(record.portgid, &port.gid_prefix, 8);
-    std::memcpy(record.portgid + 8, &port.port_guid, 8);
-    record.pkey = 0xffff;
-    record.scope_state = 1;
-    if (send() != 0 || receive() != 0 || mad().mad_hdr.status != 0)
-      throw std::runtime_error("join");
-  }
-
-  int fd;
-  uint32_t agent = 0;
-  umad_port_t port{};
-  int length = 0;
-  std::vector<uint64_t> buffer = std::vector<uint64_t>(8192);
-};
 
 // Publishes its QP number, and takes numbered datagrams until it is killed.
 std::function<bool()> sink(std::atomic<uint32_t>& qpn, std::atomic<uint32_t>& misordered) {
@@ -129,6 +83,49 @@ TEST_F(Processes, AStoppedReceiverDoesNotBlockItsSenderAndLosesOnlyWhatIsCounted
   EXPECT_GT(counters("h1").dropped_unresponsive, 0);
   kill(receiver.pid, SIGKILL);
   EXPECT_TRUE(eventually([] { return accounted_for() == 5000; })) << accounted_for();
+}
+
+// Its patience never ends, so only seeing the stop can make it give up.
+bool is_given_up(pid_t pid) {
+  ReaderWatch watch(pid, std::chrono::hours(1));
+  return eventually([&] { return !watch.is_worth_waiting(0); });
+}
+
+TEST_F(Processes, NobodyWaitsForOneThatADebuggerHolds) {
+  const HostProcess receiver("h2", [] { return pause() == 0; });
+  EXPECT_FALSE(is_stopped(receiver.pid));
+  if (ptrace(PTRACE_ATTACH, receiver.pid, nullptr, nullptr) != 0) GTEST_SKIP() << "needs ptrace";
+  waitpid(receiver.pid, nullptr, 0);
+  EXPECT_TRUE(is_given_up(receiver.pid));
+}
+
+TEST_F(Processes, NobodyWaitsForOneInAFrozenCgroup) {
+  const std::string own = must("sed -n 's/^0:://p' /proc/self/cgroup | tr -d '\n'");
+  const bool is_hybrid = std::filesystem::exists("/sys/fs/cgroup/unified");
+  const std::string group = std::string("/sys/fs/cgroup") + (is_hybrid ? "/unified" : "") + own +
+                            "/ibpmd-test-" + std::to_string(getpid());
+  if (shell("test -e $(dirname " + group + ")/cgroup.procs && mkdir " + group).status != 0)
+    GTEST_SKIP() << "needs a cgroup v2 that it may add to";
+  {
+    const HostProcess receiver("h2", [] { return pause() == 0; });
+    EXPECT_EQ(shell("cd " + group + " && echo " + std::to_string(receiver.pid) +
+                    " > cgroup.procs && echo 1 > cgroup.freeze")
+                  .output,
+              "");
+    EXPECT_TRUE(is_given_up(receiver.pid));
+  }
+  EXPECT_TRUE(eventually([&] { return rmdir(group.c_str()) == 0; }));
+}
+
+TEST_F(Processes, AStoppedCaptureHoldsUpNobodyAndSaysWhatItMissed) {
+  const HostProcess receiver("h2", sink(qpn, misordered));
+  must("(sh -c 'echo $$ > pid; exec ibpmd-sim capture /dev/null'; echo $? > status) > log 2>&1 &");
+  ASSERT_TRUE(eventually([] { return shell("cat log").says("capturing"); }));
+  must("kill -STOP $(cat pid)");
+  stream(12'000, 2048);  // More than the daemon keeps for it.
+  must("kill -TERM $(cat pid); kill -CONT $(cat pid)");
+  EXPECT_TRUE(eventually([] { return shell("cat status").output == "1\n"; }));
+  EXPECT_TRUE(shell("cat log").says("packets, sent while this command was stopped"));
 }
 
 TEST_F(Processes, TwoOnOneHostHaveDifferentQpsAndReachEachOther) {

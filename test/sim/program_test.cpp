@@ -2,6 +2,7 @@
 #include <filesystem>
 
 #include "sim/on_host.hpp"
+#include "sim/sa_port.hpp"
 
 namespace ibpmd::sim::test {
 namespace {
@@ -139,6 +140,44 @@ TEST(Program, ManagesARealClusterWithItsOwnLids) {
   expect_says("ibpmd-sim exec 'Mellanox Technologies Aggregation Node' -- true", "40 nodes", 1);
 }
 
+TEST(Program, UpAndStatusFollowOpenSmsKeys) {
+  const Subnet subnet(
+      "--sm-option m_key=0x1234 --sm-option m_key_protection_level=2 --sm-option sa_key=0x55 "
+      "--standby-sm h2");
+  EXPECT_EQ(status(R"(*sorted(m["state"] for m in s["sms"]))"), "master standby");
+  on_host("h1", [] { SaPort().join_broadcast(); });
+  EXPECT_EQ(status(R"(*(m["host"] for m in s["groups"][0]["members"]))"), "h1");
+}
+
+TEST(Program, AFailedUpKeepsTheLogThatItNames) {
+  const Subnet subnet;
+  must(R"(printf '#!/bin/sh\necho the cause > opensm.log\n' > opensm; chmod +x opensm)");
+  const std::string log = subnet.folder + "/sim/ibpmd-failed-opensm.log";
+  expect_says("PATH=$PWD:$PATH ibpmd-sim up", "OpenSM ended; see " + log, 1);
+  EXPECT_EQ(must("cat " + log), "the cause\n");
+  must("ibpmd-sim up");
+}
+
+TEST(Program, ASubnetsFilesAreItsOwnersAloneWhateverTheUmask) {
+  for (const std::string mask : {"000", "777"}) {
+    const Subnet subnet;
+    must("umask " + mask + "; ibpmd-sim up && ibpmd-sim exec h1 -- ibstat");
+    EXPECT_EQ(must("stat -c %a sim sim/ibpmd-subnet; find sim ! -type l -perm /077"), "700\n700\n");
+  }
+}
+
+TEST(Program, AnotherUserIsRefusedEvenIfTheFilesLetThemIn) {
+  if (geteuid() != 0) GTEST_SKIP() << "needs root, to be another user";
+  const Subnet subnet("");
+  must("cp \"$IBPMD_BUILD_DIR\"/app/sim/ibpmd-sim . && chmod -R a+rwX .");
+  expect_says("setpriv --reuid 65534 ./ibpmd-sim down", "belongs to another user", 1);
+  on_host("h1", [] {
+    ASSERT_EQ(setuid(65534), 0);
+    EXPECT_NE(ibpmd_sim_fault("h2 link-down"), 0);
+  });
+  EXPECT_EQ(status(R"(s["hosts"][1]["devices"][0]["ports"][0]["state"])"), "ACTIVE");
+}
+
 TEST(Program, BadOptionsAreNamedAndLeaveNothing) {
   const Subnet subnet;
   must("echo 'Default=0x7fff ALL=full;' > bad.conf");
@@ -156,6 +195,13 @@ TEST(Program, BadOptionsAreNamedAndLeaveNothing) {
            {"--set h3:down", "no 'h3'"},
            {"--set h1:mtu=1500", "256, 512"},
            {"--set h1:purple", "no property 'purple'"},
+           {"--set h1/mlx5_0:devices=2", "is for a host"},
+           {"--hosts 16000 --devices 32", "LIDs that exist"},
+           {"--sm-option m_kye=0x1", "Unrecognized token"},
+           {"--sm-option sa_key=55", "write 0x55 if it is hexadecimal, or 0x37 if"},
+           {"--sm-option sweep_interval=010", "or 10 if it is decimal"},
+           {"--sm-option sweep_interval=ten", "Parsing error"},
+           {"--sm-option consolidate_ipv6_snm_req=true", "takes TRUE or FALSE"},
            {"--sm-host h9", "h1 to h2"},
            {"--device-name ../x", "a device name is"},
        }) {
@@ -175,6 +221,7 @@ TEST(Program, BadFaultsAreNamedAndChangeNothing) {
            {"h1/mlx5_7 fatal", "h1/mlx5_0/1"},
            {"s1 fatal", "no adapter"},
            {"h1 fatal thrice", "'thrice'"},
+           {"h1 fatal 10 20", "one time"},
            {"h1 loss 5", "from 0 to 1"},
            {"h1 mad-delay -1", "from 0 to"},
            {"h1 fail-command", "fail-command N"},

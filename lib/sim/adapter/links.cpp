@@ -1,25 +1,6 @@
 #include "ibpmd/sim/adapter/links.hpp"
 
 namespace ibpmd::sim {
-namespace {
-
-// A process that merely waits for a CPU must not lose packets; a stopped one shows in /proc.
-constexpr std::chrono::milliseconds kStoppedCheck{10}, kReaderPatience{2000};
-
-}  // namespace
-
-bool Peer::judge_full_ring() {
-  if (std::exchange(stuck_at_, ring.reader_position()) != ring.reader_position()) {
-    stuck_since_ = Clock::now();
-    next_look_ = stuck_since_ + kStoppedCheck;
-    given_up_ = false;
-  }
-  if (!given_up_ && Clock::now() > next_look_) {
-    next_look_ = Clock::now() + kStoppedCheck;
-    given_up_ = Clock::now() - stuck_since_ > kReaderPatience || process_state(pid_) == 'T';
-  }
-  return !given_up_;
-}
 
 const Links::Route& Links::look_up(const protocol::RouteKey& key) {
   if (generation_ != generation_now_ || routes_.size() == kMaxRoutes) {

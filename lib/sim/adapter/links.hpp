@@ -4,20 +4,22 @@
 #include <map>
 #include <unordered_map>
 
-#include "ibpmd/base/time.hpp"
 #include "ibpmd/sim/common/client.hpp"
+#include "ibpmd/sim/common/reader_watch.hpp"
 #include "ibpmd/sim/common/ring.hpp"
 
 namespace ibpmd::sim {
 
 class Peer {
  public:
-  Peer(pid_t pid, const Fd& memory, Fd wake) : ring(memory, std::move(wake)), pid_(pid) {}
+  Peer(pid_t pid, const Fd& memory, Fd wake)
+      : ring(memory, std::move(wake)), watch_(pid, kPatience) {}
 
   // A full ring holds the sender back, unless its reader has stopped reading.
   bool must_wait() {
-    if (!ring.has_room()) return judge_full_ring();
-    return given_up_ = false;
+    if (ring.has_room()) return given_up_ = false;
+    given_up_ = !watch_.is_worth_waiting(ring.reader_position());
+    return !given_up_;
   }
   // As must_wait() last found.
   [[nodiscard]] bool is_unresponsive() const { return given_up_; }
@@ -25,12 +27,9 @@ class Peer {
   RingWriter ring;
 
  private:
-  bool judge_full_ring();
+  static constexpr std::chrono::seconds kPatience{2};
 
-  pid_t pid_;
-  uint64_t stuck_at_ = ~uint64_t{0};
-  Instant stuck_since_;
-  Instant next_look_;
+  ReaderWatch watch_;
   bool given_up_ = false;
 };
 

@@ -12,6 +12,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdio>
+#include <filesystem>
 
 namespace ibpmd::sim {
 namespace {
@@ -46,6 +47,35 @@ struct SocketMessage {
   alignas(cmsghdr) std::array<char, CMSG_SPACE(kMaxPassedFds * sizeof(int))> control{};
   msghdr header{};
 };
+
+// Empty if it cannot be read.
+std::string start_of_file(const std::string& path) {
+  const Fd file(open(path.c_str(), O_RDONLY | O_CLOEXEC));
+  std::string text(4096, '\0');
+  text.resize(std::max<ssize_t>(file ? read(file.get(), text.data(), text.size()) : 0, 0));
+  return text;
+}
+
+char state_in(const std::string& task_folder) {
+  const std::string line = start_of_file(task_folder + "/stat");
+  const size_t name_end = line.rfind(')');
+  return name_end != std::string::npos && name_end + 2 < line.size() ? line[name_end + 2] : '\0';
+}
+
+// A frozen task looks like one that sleeps, so its cgroup must tell: `docker pause` works so.
+bool is_frozen(const std::string& process_folder) {
+  const std::string groups = "\n" + start_of_file(process_folder + "/cgroup");
+  const auto says = [&](std::string_view entry, const std::string& mount, const char* file,
+                        const char* word) {
+    const size_t found = groups.find(entry), at = found + entry.size();
+    if (found == std::string::npos) return false;
+    const std::string group = groups.substr(at, groups.find('\n', at) - at);
+    return start_of_file(mount + group + file).find(word) != std::string::npos;
+  };
+  return says("\n0::", "/sys/fs/cgroup", "/cgroup.events", "frozen 1") ||
+         says("\n0::", "/sys/fs/cgroup/unified", "/cgroup.events", "frozen 1") ||
+         says(":freezer:", "/sys/fs/cgroup/freezer", "/freezer.state", "FROZEN");
+}
 
 }  // namespace
 
@@ -89,6 +119,13 @@ bool receive_all(int socket, ByteSpan bytes, std::vector<Fd>& passed) {
     bytes = bytes.subspan(count);
   }
   return true;
+}
+
+ucred peer_of(int socket) {
+  ucred peer{.pid = 0, .uid = ~uid_t{0}, .gid = ~gid_t{0}};
+  socklen_t size = sizeof peer;
+  getsockopt(socket, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+  return peer;
 }
 
 Fd duplicate(const Fd& fd) {
@@ -148,12 +185,15 @@ void wake_promptly() {
   if (attributes.policy == SCHED_OTHER) syscall(SYS_sched_setattr, 0, &attributes, 0);
 }
 
-char process_state(pid_t pid) {
-  const Fd file(open(("/proc/" + std::to_string(pid) + "/stat").c_str(), O_RDONLY | O_CLOEXEC));
-  std::array<char, 128> line{};
-  if (!file || read(file.get(), line.data(), line.size() - 3) <= 0) return 0;
-  const char* name_end = std::strrchr(line.data(), ')');
-  return name_end ? name_end[2] : '\0';
+char process_state(pid_t pid) { return state_in("/proc/" + std::to_string(pid)); }
+
+bool is_stopped(pid_t pid) {
+  const std::string folder = "/proc/" + std::to_string(pid);
+  std::error_code gone;
+  for (std::filesystem::directory_iterator task(folder + "/task", gone), end; task != end;
+       task.increment(gone))
+    if (const char state = state_in(task->path()); state == 'T' || state == 't') return true;
+  return is_frozen(folder);
 }
 
 }  // namespace ibpmd::sim

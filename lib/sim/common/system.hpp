@@ -1,6 +1,7 @@
 // Unix sockets, shared memory and scheduling, as the daemon and its clients both use them.
 #pragma once
 
+#include <sys/socket.h>
 #include <sys/types.h>
 
 #include <string>
@@ -29,6 +30,9 @@ ssize_t send_with_fds(int socket, ByteView bytes, const std::vector<Fd>& passed)
 ssize_t receive_with_fds(int socket, ByteSpan bytes, std::vector<Fd>& passed);
 // Returns false if the stream ends first.
 bool receive_all(int socket, ByteSpan bytes, std::vector<Fd>& passed);
+
+// The process at the other end of a Unix socket.
+ucred peer_of(int socket);
 
 Fd duplicate(const Fd& fd);
 
@@ -75,5 +79,7 @@ void wake_promptly();
 
 // The state letter of /proc/PID/stat, or 0 if there is no such process.
 char process_state(pid_t pid);
+// By a signal, by a debugger that holds any of its threads, or by a frozen cgroup.
+bool is_stopped(pid_t pid);
 
 }  // namespace ibpmd::sim

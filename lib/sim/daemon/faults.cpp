@@ -148,8 +148,15 @@ void Faults::inject_on_port(HostPort& port, const std::string& kind, const Words
 
 Faults::Reset Faults::parse_reset(const Words& arguments) {
   Reset reset;
+  const auto is_time = [](const std::string& word) {
+    return !word.empty() && std::isdigit(word[0]);
+  };
+  const auto is_event = [](const std::string& word) { return word == "twice" || word == "silent"; };
+  if (std::ranges::count_if(arguments, is_time) > 1 ||
+      std::ranges::count_if(arguments, is_event) > 1)
+    fail("fatal takes one time, and one of twice and silent");
   for (const std::string& word : arguments) {
-    if (word == "twice" || word == "silent")
+    if (is_event(word))
       reset.events = word == "twice" ? 2 : 0;
     else if (word == "keep-link")
       reset.keep_link = true;

@@ -71,6 +71,7 @@ void Stream::flush() {
   const ssize_t count = send_with_fds(fd(), ByteView(output_).subspan(sent_), fds_);
   if (count > 0 || errno != EAGAIN) {
     fds_.clear();
+    taken_ += std::max<ssize_t>(count, 0);
     sent_ += count > 0 ? count : backlog();  // Nobody will read the rest.
   }
   if (sent_ >= backlog()) output_.erase(output_.begin(), output_.begin() + std::exchange(sent_, 0));

@@ -52,6 +52,7 @@ class Stream {
   void send(ByteView bytes, std::vector<Fd> fds = {});
   void flush();
   [[nodiscard]] size_t backlog() const { return output_.size() - sent_; }
+  [[nodiscard]] uint64_t bytes_taken() const { return taken_; }
   [[nodiscard]] bool ended() const { return ended_; }
   [[nodiscard]] int fd() const { return socket_.get(); }
 
@@ -66,6 +67,7 @@ class Stream {
   Loop::Action on_input_;
   Bytes output_;
   size_t sent_ = 0;
+  uint64_t taken_ = 0;
   std::vector<Fd> fds_;
   uint32_t watched_ = 0;
   bool ended_ = false;

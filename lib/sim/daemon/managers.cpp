@@ -17,10 +17,11 @@ using namespace std::chrono_literals;
 constexpr Duration kStartLimit = 120s, kProbeInterval = 5ms, kSurveyTimeout = 2s,
                    kSweepReminder = 1s;
 constexpr unsigned kSmInfoAttribute = 0x20, kSaClassPortInfo = 0x01, kMemberRecord = 0x38;
-constexpr Field kSmState{(64 + 20) * 8 + 4, 4}, kSaKey{36 * 8, 64}, kSaRecordWords{44 * 8, 16};
+constexpr Field kSmState{(64 + 20) * 8 + 4, 4}, kSmpKey{24 * 8, 64}, kSaKey{36 * 8, 64},
+    kSaRecordWords{44 * 8, 16};
 constexpr Field kMemberQKey{256, 32}, kMemberMlid{288, 16}, kMemberMtu{306, 6},
     kMemberPKey{320, 16}, kMemberJoinState{388, 4};
-constexpr unsigned kSmStandby = 2, kSmMaster = 3, kMainPriority = 8, kTrustedKey = 1;
+constexpr unsigned kSmStandby = 2, kSmMaster = 3, kMainPriority = 8;
 
 // A standby takes over in about 3 s. The rest keeps OpenSM away from the machine's own files.
 constexpr std::string_view kSmDefaults =
@@ -129,8 +130,9 @@ void Managers::write_configuration(const Manager& manager) {
   for (const std::string& line : subnet_.options().sm_options) configuration += line + "\n";
   write_text(manager.folder + "/opensm.conf", configuration);
   for (const HostPort* port : subnet_.ports())
-    lids += fmt::format("{0:#018x} {1:#06x} {1:#06x}\n\n", raw(port->port.guid()),
-                        raw(port->port.planned_lid));
+    lids += fmt::format("{0:#018x} {1:#06x} {2:#06x}\n\n", raw(port->port.guid()),
+                        raw(port->port.planned_lid),
+                        raw(port->port.planned_lid) + port->port.planned_lid_count() - 1);
   write_text(manager.folder + "/guid2lid", lids);
   for (const char* file : {"/opensm.log", "/output"}) write_text(manager.folder + file, "");
 }
@@ -184,8 +186,9 @@ void Managers::reap() {
     if (waitpid(manager.pid, nullptr, WNOHANG) <= 0) return false;
     manager.pid = 0;
     const std::string output = manager.news("/output", 0);
-    finish(manager, "OpenSM ended. It said:\n" +
-                        output.substr(output.size() - std::min<size_t>(output.size(), 600)));
+    finish(manager,
+           fmt::format("OpenSM ended; see {}/opensm.log. It said:\n{}", manager.folder,
+                       output.substr(output.size() - std::min<size_t>(output.size(), 600))));
     return true;
   });
 }
@@ -227,6 +230,7 @@ void Managers::ask_state(const std::shared_ptr<Manager>& manager, Duration timeo
                          Loop::Action then) {
   Bytes smp = mad::make(mad::kSubnetDirected, 1, mad::kGet, kSmInfoAttribute, 1);
   for (const Field field : {mad::kDrSlid, mad::kDrDlid}) put(smp, field, kPermissiveLid);
+  put(smp, kSmpKey, get(manager->port.port.info, port_info::kMKey));
   ask(manager->port, smp, timeout, [manager, next = std::move(then)](ByteView reply) {
     if (!reply.empty()) manager->state = get<unsigned>(reply, kSmState);
     next();
@@ -342,7 +346,7 @@ void Managers::survey(std::function<void(const Survey&)> done) {
                                                                  : "starting"});
       if (!is_master) return;
       // Without the key the SA hides the members, and with it the groups that have none.
-      for (const unsigned key : {0U, kTrustedKey}) {
+      for (const uint64_t key : std::set<uint64_t>{0, subnet_.options().sm_settings.sa_key}) {
         Bytes query = mad::make(mad::kSubnetAdmin, 2, mad::kGetTable, kMemberRecord, 1);
         put(query, kSaKey, key);
         ask(manager->port, query, kSurveyTimeout,

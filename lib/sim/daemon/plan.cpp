@@ -3,6 +3,7 @@
 #include <bit>
 #include <set>
 
+#include "ibpmd/sim/daemon/lids.hpp"
 #include "ibpmd/sim/fabric/topology.hpp"
 
 namespace ibpmd::sim {
@@ -75,6 +76,7 @@ void add_device(HostPlan& host, Node& node, const std::string& first_name) {
 
 void add_generated_hosts(Plan& plan, const std::vector<Setting>& settings) {
   const UpOptions& options = plan.options;
+  SubnetSize size;
   for (unsigned number = 1; number <= options.hosts; ++number) {
     HostPlan& host = plan.hosts.emplace_back(HostPlan{fmt::format("h{}", number), {}});
     unsigned devices = options.devices, total_ports = 0;
@@ -89,6 +91,7 @@ void add_generated_hosts(Plan& plan, const std::vector<Setting>& settings) {
           ports = parse_count("ports", setting.value, 1, kMaxAdapterPorts);
       if ((total_ports += ports) > kMaxHostPorts)
         fail("{} would have more than {} ports", host.name, kMaxHostPorts);
+      size.add(NodeType::kAdapter, ports);
       add_device(host, add_node(plan.nodes, NodeType::kAdapter, host.name + " " + name, ports),
                  options.device_name);
     }
@@ -137,10 +140,14 @@ void apply_setting(const Setting& setting, Port& port, PortTraits& traits) {
 void apply_setting(const Setting& setting, Plan& plan) {
   if (setting.is_shape() && !plan.options.topology.empty())
     fail("--set: the topology file decides the number of {}", setting.key);
+  if (setting.is_shape() && setting.path.size() > (setting.key == "devices" ? 1U : 2U))
+    fail("--set: {}= is for a {}, not for '{}'", setting.key,
+         setting.key == "devices" ? "host" : "host or device", setting.target);
   bool applied = false;
   for (HostPlan& host : plan.hosts) {
     const bool is_switch = host.name.starts_with('s');
     if (is_switch ? setting.path[0] != host.name : !setting.covers(0, host.name)) continue;
+    if (is_switch && (setting.is_shape() || setting.path.size() > 2)) continue;
     applied |= setting.key == "devices" && setting.path.size() == 1;
     for (DevicePlan& device : host.devices) {
       for (Port& port : device.node->ports) {
@@ -156,24 +163,43 @@ void apply_setting(const Setting& setting, Plan& plan) {
   if (!applied) fail("--set: the subnet has no '{}'", setting.target);
 }
 
-// LIDs from the topology file stay, and the rest count up in host order.
-void plan_lids(Plan& plan) {
-  std::set<Lid> taken;
-  std::vector<Port*> unplanned;
-  for (const HostPlan& host : plan.hosts) {
-    for (const DevicePlan& device : host.devices) {
-      for (const auto& [number, traits] : device.ports) {
-        Port* port = device.node->port(number);
-        if (port->planned_lid == Lid{} || !taken.insert(port->planned_lid).second)
-          unplanned.push_back(port);
-      }
-    }
+void note_unreachable_nodes(Plan& plan) {
+  const auto first_switch = std::ranges::find_if(plan.nodes, &Node::is_switch);
+  Node& root = first_switch != plan.nodes.end() ? *first_switch : plan.nodes.front();
+  std::set<const Node*> reached{&root};
+  for (std::vector<Node*> open{&root}; !open.empty();) {
+    const Node* node = open.back();
+    open.pop_back();
+    for (const Port& port : node->ports)
+      if (port.peer && reached.insert(&port.peer->node).second && port.peer->node.is_switch())
+        open.push_back(&port.peer->node);
   }
-  uint16_t next = 1;
-  for (Port* port : unplanned) {
-    while (taken.contains(Lid{next})) ++next;
-    port->planned_lid = Lid{next++};
-  }
+  for (const Node& node : plan.nodes)
+    if (!reached.contains(&node))
+      plan.changes.add("no cables lead from \"{}\" to \"{}\", so one OpenSM cannot manage both",
+                       cli::excerpt(root.name), cli::excerpt(node.name));
+}
+
+// Commands try hN and sN before the nodes' own names.
+void note_hidden_names(Plan& plan) {
+  std::set<std::string_view> host_names;
+  for (const HostPlan& host : plan.hosts) host_names.insert(host.name);
+  for (const HostPlan& host : plan.hosts)
+    if (const std::string& name = host.devices.front().node->name;
+        name != host.name && host_names.contains(name))
+      plan.changes.add("the node \"{0}\" is {1} in commands, and {0} is another", name, host.name);
+}
+
+void add_hosts_from_file(Plan& plan) {
+  const std::string& file = plan.options.topology;
+  plan.nodes = parse_topology(cli::load_text(file), file, plan.changes);
+  add_hosts_of_type(plan, NodeType::kAdapter);
+  note_unreachable_nodes(plan);
+  const auto has_rate = [](const Node& node) {
+    return std::ranges::any_of(node.ports, [](const Port& port) { return port.rate.lanes != 0; });
+  };
+  if (plan.options.rate && std::ranges::any_of(plan.nodes, has_rate))
+    plan.changes.add("--rate applies only to the links that have none in {}", file);
 }
 
 }  // namespace
@@ -190,21 +216,22 @@ Plan::Plan(UpOptions up_options) : options(std::move(up_options)) {
   if (options.device_name.empty()) options.device_name = is_mlx5 ? "mlx5_0" : "mlx4_0";
   check_device_name(options.device_name);
   if (!options.partitions.empty()) std::ignore = cli::load_text(options.partitions);
+  options.sm_settings = read_sm_options(options.sm_options);
 
   const std::vector<Setting> settings = parse_settings(options.settings);
   if (options.topology.empty()) {
     add_generated_hosts(*this, settings);
   } else {
-    nodes = parse_topology(cli::load_text(options.topology), options.topology);
-    add_hosts_of_type(*this, NodeType::kAdapter);
+    add_hosts_from_file(*this);
   }
   add_hosts_of_type(*this, NodeType::kSwitch);
+  if (!options.topology.empty()) note_hidden_names(*this);
   for (const Setting& setting : settings) apply_setting(setting, *this);
   plan_lids(*this);
 
   const LinkRate usual = options.rate.value_or(*LinkRate::parse(is_mlx5 ? "EDR" : "FDR"));
   for (Node& node : nodes) {
-    if (!node.device_id)
+    if (!node.has_device_id)
       node.device_id = node.is_switch() ? kSwitchIb2 : is_mlx5 ? kConnectX5 : kConnectX3;
     for (Port& port : node.ports) {
       if (!port.rate.lanes) port.rate.lanes = usual.lanes;

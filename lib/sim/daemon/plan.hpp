@@ -4,8 +4,9 @@
 #include <map>
 
 #include "ibpmd/sim/common/protocol.hpp"
+#include "ibpmd/sim/daemon/sm_options.hpp"
+#include "ibpmd/sim/fabric/changes.hpp"
 #include "ibpmd/sim/fabric/model.hpp"
-#include "ibpmd/sim/fabric/text.hpp"
 
 namespace ibpmd::sim {
 
@@ -22,7 +23,8 @@ struct UpOptions {
   bool enforce_memlock = false;
   uint64_t seed = 1;
   std::string sm_host;
-  Words sm_options;  // Lines for OpenSM's configuration file.
+  Words sm_options;        // Lines for OpenSM's configuration file.
+  SmSettings sm_settings;  // What Plan finds in those.
   std::string preload;
 };
 
@@ -59,6 +61,7 @@ struct Plan {
   UpOptions options;
   Topology nodes;
   std::vector<HostPlan> hosts;
+  Changes changes;
 };
 
 // Fails unless Linux would take it.

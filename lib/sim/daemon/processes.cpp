@@ -188,7 +188,7 @@ Processes::Result Processes::find_route(Id id, const protocol::RouteQuery& query
   const bool active = source.port.state() == PortState::kActive;
   const protocol::RouteAnswer answer{route.journey.drop, active && !source.port.owns(key.dlid)};
   Result result{0, to_bytes(bytes_of(answer))};
-  if (active && subnet_.capturing())
+  if (active && !subnet_.captures().empty())
     append(result.body, bytes_of(protocol::Target{kDaemonProcess, protocol::kCapturePort, false}));
   if (active && is_multicast(key.dlid)) add_targets(id, source, header, true, route, result.body);
   // Half-written tables can bring a multicast to one port twice.
@@ -251,7 +251,7 @@ void Processes::give_to_tenant(HostPort& port, const Packet& packet, bool looped
 }
 
 void Processes::drain() {
-  if (subnet_.captures_are_behind()) return retry_drain_.start(kRingRetry, [this] { drain(); });
+  if (subnet_.captures().are_behind()) return retry_drain_.start(kRingRetry, [this] { drain(); });
   for (auto& [ends, link] : links_) {
     if (ends.first != kDaemonProcess) break;
     link.reader.read(Ring::kCapacity, [this](const RingRecord& record) {
@@ -264,7 +264,7 @@ void Processes::drain() {
 
 void Processes::take(const RingRecord& record) {
   if (record.port == protocol::kCapturePort)
-    return subnet_.capture(record.header, record.payload());
+    return subnet_.captures().write(record.header, record.payload());
   HostPort& port = *subnet_.ports().at(record.port);
   Packet packet{record.header, to_bytes(record.payload())};
   if (packet.is_mad())

@@ -72,6 +72,8 @@ class Server {
 
   void accept_clients() {
     while (Fd socket{accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC)}) {
+      // A client can run programs as us, through OpenSM's arguments.
+      if (const uid_t user = peer_of(socket.get()).uid; user != geteuid() && user != 0) continue;
       const auto entry = connections_.insert(connections_.end(), std::make_shared<Connection>());
       (*entry)->stream.emplace(loop_, std::move(socket), [this, entry] {
         if (!serve_client(*entry)) connections_.erase(entry);
@@ -83,7 +85,7 @@ class Server {
   bool serve_client(const std::shared_ptr<Connection>& connection) {
     Stream& stream = *connection->stream;
     // A capture then shows a datagram before the MADs that its sender wrote later.
-    if (subnet_.capturing()) subnet_.processes().drain();
+    if (!subnet_.captures().empty()) subnet_.processes().drain();
     ByteView rest = stream.input;
     while (rest.size() >= sizeof(protocol::Request)) {
       const auto request = object_from<protocol::Request>(rest);
@@ -150,11 +152,8 @@ class Server {
       require(connection.session.has_value(), EINVAL);
       return connection.session->execute(request, body);
     }
-    ucred peer{};
-    socklen_t size = sizeof peer;
-    getsockopt(connection.stream->fd(), SOL_SOCKET, SO_PEERCRED, &peer, &size);
     Host& host = subnet_.find_host(std::string(as_text(body)));
-    connection.session.emplace(subnet_, host, peer.pid);
+    connection.session.emplace(subnet_, host, peer_of(connection.stream->fd()).pid);
     Processes::Result result{0, to_bytes(bytes_of(protocol::HostInfo{host.first_port}))};
     result.fds.push_back(duplicate(subnet_.board_memory()));
     return result;
@@ -178,6 +177,8 @@ class Server {
       faults_.inject(arguments, done);
     } else if (command == "sm") {
       manage(arguments, done);
+    } else if (command == "missed") {
+      reply(0, std::to_string(subnet_.captures().take_missed(std::stoi(arguments.at(0)))));
     } else if (command == "down") {
       reply(getpid(), "");
       loop_.stop();

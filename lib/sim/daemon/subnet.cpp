@@ -3,13 +3,11 @@
 #include <infiniband/verbs.h>
 
 #include "ibpmd/sim/fabric/pma.hpp"
-#include "ibpmd/sim/fabric/wire.hpp"
 
 namespace ibpmd::sim {
 namespace {
 
 constexpr Guid kSaWellKnownGuid{0x0200000000000002};
-constexpr size_t kCaptureBacklog = 16U << 20;
 
 bool is_well_formed(const Packet& packet) {
   return packet.payload.size() == mad::kSize && get(packet.payload, mad::kBaseVersion) == 1 &&
@@ -47,7 +45,7 @@ Subnet::Subnet(Plan& plan, Loop& loop, std::string state_folder)
   }
 
   fabric_.on_send = [this](const Packet& packet) {
-    capture(packet.header, packet.payload);
+    captures_.write(packet.header, packet.payload);
     ++host_port(*packet.origin).tallies[packet.is_mad() ? Tally::mads_sent : Tally::sent];
   };
   fabric_.on_delivery = [this](Port& arrival, Packet packet) {
@@ -261,27 +259,15 @@ bool Subnet::chance(double probability) {
 }
 
 void Subnet::add_capture(Stream& stream) {
-  stream.send(wire::capture_header());
-  captures_.insert(&stream);
+  captures_.add(stream);
   invalidate_routes();
 }
 
 void Subnet::remove_capture(Stream& stream) {
-  if (!captures_.contains(&stream)) return;
+  if (!captures_.contains(stream)) return;
   processes_.drain();
-  captures_.erase(&stream);
+  captures_.remove(stream);
   invalidate_routes();
-}
-
-bool Subnet::captures_are_behind() const {
-  return std::ranges::any_of(captures_, [](Stream* s) { return s->backlog() > kCaptureBacklog; });
-}
-
-void Subnet::capture(const Header& header, ByteView payload) {
-  if (captures_.empty()) return;
-  const Bytes record =
-      wire::capture_record(wire::encode(header, payload), std::chrono::system_clock::now());
-  for (Stream* stream : captures_) stream->send(record);
 }
 
 }  // namespace ibpmd::sim

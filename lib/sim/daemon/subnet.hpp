@@ -3,6 +3,7 @@
 
 #include <random>
 
+#include "ibpmd/sim/daemon/captures.hpp"
 #include "ibpmd/sim/daemon/loop.hpp"
 #include "ibpmd/sim/daemon/processes.hpp"
 #include "ibpmd/sim/daemon/sysfs.hpp"
@@ -43,12 +44,9 @@ class Subnet {
   // Takes a packet that has reached the node.
   void deliver(Port& arrival, Packet packet);
 
-  // Captures get each packet once, as it is sent, in pcap records.
+  Captures& captures() { return captures_; }
   void add_capture(Stream& stream);
   void remove_capture(Stream& stream);
-  [[nodiscard]] bool capturing() const { return !captures_.empty(); }
-  [[nodiscard]] bool captures_are_behind() const;
-  void capture(const Header& header, ByteView payload);
 
   // Whether a fault has kept an SMP from a node since the last call.
   bool take_missed_smps() { return std::exchange(missed_smps_, false); }
@@ -79,7 +77,7 @@ class Subnet {
   Fd board_memory_;
   Mapping board_;
   Processes processes_{*this};
-  std::set<Stream*> captures_;
+  Captures captures_;
   std::list<Delayed> delayed_;
   std::mt19937_64 random_;
   bool missed_smps_ = false;

@@ -57,6 +57,9 @@ void Port::power_on() {
   std::ranges::fill(pkeys, 0);
   put(pkeys, {0, 16}, kDefaultPKey);
   put(info, kState, number == 0 ? PortState::kInit : PortState::kDown);
+  // A subnet manager activates only an enhanced port 0.
+  if (number == 0 && !get(node.switch_info, switch_info::kEnhancedPort0))
+    put(info, kState, PortState::kActive);
   put(info, kPhysicalState, number == 0 ? PhysicalState::kLinkUp : PhysicalState::kPolling);
   put(info, kLinkDownDefault, PhysicalState::kPolling);
   for (const Field field : {kWidthSupported, kWidthEnabled})

@@ -74,6 +74,7 @@ struct Port {
   bool unplugged = false;
   bool powered = true;
   Lid planned_lid{};  // What the subnet manager is told to give it.
+  std::optional<uint8_t> planned_lmc;
   LinkRate rate{};
   Mtu mtu_cap = Mtu::k4096;
   std::array<uint8_t, kBlockSize> info{};
@@ -86,6 +87,7 @@ struct Port {
   // Forgets all that a subnet manager has set.
   void power_on();
 
+  [[nodiscard]] unsigned planned_lid_count() const { return 1U << planned_lmc.value_or(0); }
   [[nodiscard]] Guid guid() const { return get<Guid>(guids, {0, 64}); }
   void set_guid(Guid guid) { put(guids, {0, 64}, guid); }
   [[nodiscard]] Gid gid(unsigned index) const {
@@ -127,7 +129,8 @@ struct Node {
   Guid system_guid;
   uint32_t vendor_id = kMellanoxOui;
   uint16_t device_id = 0;
-  std::deque<Port> ports;  // From port 0 on a switch, and from port 1 on an adapter.
+  bool has_device_id = false;  // From a topology file, where it may be 0.
+  std::deque<Port> ports;      // From port 0 on a switch, and from port 1 on an adapter.
 
   std::array<uint8_t, kBlockSize> switch_info{};
   Bytes linear_table;

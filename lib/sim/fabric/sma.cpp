@@ -84,6 +84,14 @@ void describe_node(Port& arrival, ByteSpan data) {
   put(data, kLocalPort, arrival.number);
 }
 
+// PortInfo shows FDR10 as QDR. Only Mellanox's own attribute tells them apart.
+void describe_fdr10(const Port* port, ByteSpan data) {
+  constexpr Field kSupported{56, 8}, kEnabled{88, 8}, kActive{120, 8};
+  std::ranges::fill(data, 0);
+  if (!port || port->rate.speed->name != "FDR10") return;
+  for (const Field field : {kSupported, kEnabled, kActive}) put(data, field, 1);
+}
+
 void set_switch_info(Node& node, ByteView wanted) {
   using namespace switch_info;
   for (const Field field : {kLinearTop, kDefaultPorts, kLifeTime, kMulticastTop})
@@ -138,8 +146,8 @@ mad::Status SubnetAgent::dispatch(unsigned attribute, const Request& request) {
       return mad::kOk;
     case kPortInfo:
       return port_info(request);
-    case kMellanoxPortInfo:  // All zero: no FDR10.
-      std::ranges::fill(request.data, 0);
+    case kMellanoxPortInfo:
+      describe_fdr10(addressed_port(request.arrival, request.modifier & 0xff), request.data);
       return mad::kOk;
     case kGuidInfo:
       put(request.data, {0, 64}, request.arrival.end_port().guid());  // the first GUID is read-only

@@ -1,253 +1,234 @@
 #include "ibpmd/sim/fabric/topology.hpp"
 
-#include <strings.h>
-
-#include <charconv>
 #include <map>
+#include <set>
 
-#include "ibpmd/sim/fabric/text.hpp"
+#include "ibpmd/ib/text.hpp"
+#include "ibpmd/sim/fabric/topology_file.hpp"
 
 namespace ibpmd::sim {
 namespace {
 
-constexpr unsigned kMaxSwitchPorts = 254, kLeafPorts = 64;
+constexpr unsigned kLeafPorts = 64, kLargestLmc = 7, kLongestDescription = 63;
 
 // Locally administered, with the low byte free for port GUIDs.
 Guid invented_guid(const Topology& nodes) {
   return Guid{0x0202c90300000000 | (nodes.size() + 1) << 8};
 }
 
+// ibnetdiscover makes a node's id from its GUID.
+std::optional<Guid> guid_in_id(std::string_view id) {
+  const bool has_form = id.size() == 18 && (id.starts_with("S-") || id.starts_with("H-"));
+  return has_form ? parse_guid(id.substr(2)) : std::nullopt;
+}
+
 void lay_cable(Port& a, Port& b) {
   if (&a == &b) fail("a port cannot be cabled to itself");
   for (const auto& [end, other] : {std::pair{&a, &b}, std::pair{&b, &a}})
     if (end->peer && end->peer != other)
-      fail("port {} of \"{}\" is already cabled to port {} of \"{}\"", end->number, end->node.name,
-           end->peer->number, end->peer->node.name);
+      fail("{} is already cabled to {}", name_port(*end), name_port(*end->peer));
   a.peer = &b;
   b.peer = &a;
 }
 
 Port& external_port(Node& node, uint64_t number) {
   Port* port = number != 0 ? node.port(number) : nullptr;
-  if (!port) fail("\"{}\" has ports 1 to {}, not {}", node.name, node.port_count, number);
+  if (!port)
+    fail("\"{}\" has ports 1 to {}, not {}", cli::excerpt(node.name), node.port_count, number);
   return *port;
 }
 
-// Takes one line apart from the left, passing over blanks.
-class LineScanner {
+class TopologyBuilder {
  public:
-  explicit LineScanner(std::string_view line) : rest_(line) {}
+  TopologyBuilder(const std::string& file_name, Changes& changes)
+      : file_name_(file_name), changes_(changes) {}
 
-  bool take(std::string_view word) {
-    skip_blanks();
-    if (rest_.size() < word.size() || strncasecmp(rest_.data(), word.data(), word.size()) != 0)
-      return false;
-    rest_.remove_prefix(word.size());
-    return true;
-  }
-
-  void expect(std::string_view word) {
-    if (!take(word)) unexpected(fmt::format("'{}'", word));
-  }
-
-  uint64_t number(std::string_view what, int base = 10) {
-    skip_blanks();
-    if (base == 16) take("0x");
-    uint64_t value = 0;
-    const auto [end, error] = std::from_chars(rest_.begin(), rest_.end(), value, base);
-    if (error != std::errc()) unexpected(what);
-    rest_ = {end, rest_.end()};
-    return value;
-  }
-
-  std::string quoted(std::string_view what) {
-    if (!take("\"")) unexpected(what);
-    const size_t end = rest_.find('"');
-    if (end == std::string_view::npos) fail("a closing quote is missing");
-    const std::string_view text = rest_.substr(0, end);
-    rest_.remove_prefix(end + 1);
-    return cli::printable(text);
-  }
-
-  bool at(char c) {
-    skip_blanks();
-    return rest_.starts_with(c);
-  }
-
-  bool at_end() { return at('#') || rest_.empty(); }
-
-  // The remaining words, except those in quotes.
-  Words words() {
-    Words found;
-    for (skip_blanks(); !rest_.empty(); skip_blanks()) {
-      const bool is_quote = rest_.front() == '"';
-      const size_t end = is_quote ? rest_.rfind('"') + 1 : rest_.find_first_of(" \t");
-      found.emplace_back(is_quote ? "\"" : rest_.substr(0, end));
-      rest_.remove_prefix(std::min(end, rest_.size()));
-    }
-    return found;
-  }
-
-  [[noreturn]] void unexpected(std::string_view what) const {
-    if (rest_.empty()) fail("expected {} at the end of the line", what);
-    fail("expected {} at '{}'", what, cli::printable(rest_.substr(0, 30)));
-  }
-
- private:
-  void skip_blanks() {
-    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t"), rest_.size()));
-  }
-
-  std::string_view rest_;
-};
-
-// From the words "lid N", before any description of the far end.
-Lid own_lid(const Words& comment) {
-  for (size_t i = 0; i + 1 < comment.size() && comment[i] != "\""; ++i) {
-    const Lid lid{static_cast<uint16_t>(std::strtoul(comment[i + 1].c_str(), nullptr, 0))};
-    if (comment[i] == "lid" && is_unicast(lid)) return lid;
-  }
-  return {};
-}
-
-class TopologyReader {
- public:
-  Topology read(std::string_view text, const std::string& file_name) {
-    try {
-      for (const std::string& line : split(text, '\n')) {
-        ++line_number_;
-        read_line(LineScanner(line));
+  Topology build(const std::vector<NodeRecord>& records) try {
+    for (const NodeRecord& record : records) reserve_guids(record);
+    for (const NodeRecord& record : records) add(record);
+    // What a node says of its own ports comes before what its neighbours say of them.
+    for (const auto step : {&TopologyBuilder::lay, &TopologyBuilder::learn_far_end}) {
+      for (const NodeRecord& record : records) {
+        for (const CableRecord& cable : record.cables) {
+          line_ = cable.line;
+          const auto far = by_id_.find(cable.far_id);
+          if (far == by_id_.end())
+            fail("no Switch or Ca line defines \"{}\"", cli::excerpt(cable.far_id));
+          if (Node* near = by_id_[record.id]; near && far->second)
+            (this->*step)(cable, external_port(*near, cable.near.number),
+                          external_port(*far->second, cable.far.number));
+        }
       }
-      for (const Cable& cable : cables_) lay(cable);
-    } catch (const std::runtime_error& error) {
-      fail("{}:{}: {}", file_name, line_number_, error.what());
     }
-    if (std::ranges::all_of(nodes_, &Node::is_switch))
-      fail("{} has no Ca or Hca line, so the subnet would have no host", file_name);
+    give_ports_guids();
     return std::move(nodes_);
+  } catch (const std::runtime_error& error) {
+    cli::fail("{}:{}: {}", file_name_, line_, error.what());
   }
 
  private:
-  struct Cable {
-    Port* from;
-    std::string to_id;
-    uint64_t to_port;
-    unsigned line_number;
-  };
+  void note(const std::string& change) { changes_.add("{}:{}: {}", file_name_, line_, change); }
 
-  // The lines that come before a node's own.
-  struct Preamble {
-    std::optional<Guid> guid, system_guid;
-    uint32_t vendor_id = 0;
-    uint16_t device_id = 0;
-  };
-
-  void read_line(LineScanner line) {
-    const auto value = [&line] {
-      line.expect("=");
-      return line.number("a hexadecimal number", 16);
-    };
-    // `ibnetdiscover --grouping` adds the headings.
-    if (line.at_end() || line.take("Chassis") || line.take("Non-Chassis") || line.take("Hostname:"))
-      return;
-    if (line.take("switchguid") || line.take("caguid"))
-      next_.guid = Guid{value()};
-    else if (line.take("sysimgguid"))
-      next_.system_guid = Guid{value()};
-    else if (line.take("vendid"))
-      next_.vendor_id = value();
-    else if (line.take("devid"))
-      next_.device_id = value();
-    else if (line.take("Switch"))
-      read_node(NodeType::kSwitch, line);
-    else if (line.take("Ca") || line.take("Hca"))
-      read_node(NodeType::kAdapter, line);
-    else if (line.at('['))
-      read_cable(line);
-    else if (line.take("Rt") || line.take("routerguid"))
-      fail("routers are not simulated; remove this one and its cables");
-    else
-      line.unexpected("Switch, Ca, Hca, [PORT], a GUID line or a # comment");
-  }
-
-  void read_node(NodeType type, LineScanner& line) {
-    const unsigned limit = type == NodeType::kSwitch ? kMaxSwitchPorts : kMaxAdapterPorts;
-    const uint64_t ports = line.number("the number of ports");
-    if (ports < 1 || ports > limit) fail("give 1 to {} ports, not {}", limit, ports);
-    const std::string id = line.quoted("the node's id in quotes");
-    if (!line.at_end()) line.unexpected("a # comment or nothing");
-    const std::string name = line.take("#") && line.at('"') ? line.quoted("a description") : "";
-    if (by_id_.contains(id)) fail("\"{}\" is defined twice", id);
-
-    const Preamble given = std::exchange(next_, {});
-    Node& node = nodes_.emplace_back(type, name.empty() ? id : name,
-                                     given.guid.value_or(invented_guid(nodes_)), ports);
-    by_id_[id] = &node;
-    claim(node.guid, node);
-    node.system_guid = given.system_guid.value_or(node.guid);
-    node.device_id = given.device_id;
-    if (given.vendor_id) node.vendor_id = given.vendor_id;
-    if (node.is_switch()) node.port(0)->planned_lid = own_lid(line.words());
-  }
-
-  static uint64_t read_port(LineScanner& line, std::optional<Guid>& guid) {
-    line.expect("[");
-    const uint64_t number = line.number("a port number");
-    line.expect("]");
-    if (line.take("[ext")) {
-      line.number("a port number");
-      line.expect("]");
+  // So that none which we invent is the same.
+  void reserve_guids(const NodeRecord& record) {
+    line_ = record.line;
+    reserve_guid(record.guid, record);
+    for (const CableRecord& cable : record.cables) {
+      line_ = cable.line;
+      reserve_guid(cable.near.guid, record);
     }
-    if (line.take("(")) {
-      guid = Guid{line.number("a port GUID", 16)};
-      line.expect(")");
+  }
+
+  void reserve_guid(std::optional<Guid> guid, const NodeRecord& record) {
+    if (!guid) return;
+    const NodeRecord* owner = guid_owners_.try_emplace(*guid, &record).first->second;
+    if (owner != &record)
+      fail("GUID {:#x} already belongs to \"{}\"", raw(*guid),
+           cli::excerpt(owner->description.value_or(owner->id)));
+  }
+
+  bool is_free(Guid guid, const NodeRecord* asker) {
+    const auto owner = guid_owners_.find(guid);
+    return guid != Guid{} && !port_guids_.contains(guid) &&
+           (owner == guid_owners_.end() || owner->second == asker);
+  }
+
+  Guid unused_guid() {
+    while (!is_free(Guid{spare_guid_}, nullptr)) spare_guid_ += 0x100;
+    return Guid{std::exchange(spare_guid_, spare_guid_ + 0x100)};
+  }
+
+  Guid choose_guid(const NodeRecord& record) {
+    const auto given = record.guid ? record.guid : guid_in_id(record.id);
+    Guid guid = given.value_or(invented_guid(nodes_));
+    // Ports' GUIDs may equal their own node's, so only that of another node is in the way.
+    if (guid == Guid{} || !guid_owners_.try_emplace(guid, &record).second) {
+      if (guid != Guid{} && guid_owners_[guid] == &record) return guid;
+      guid = unused_guid();
+      guid_owners_[guid] = &record;
+      if (given) note(fmt::format("the GUID {:#x} becomes {:#x}", raw(*given), raw(guid)));
     }
-    return number;
+    return guid;
   }
 
-  void read_cable(LineScanner& line) {
-    if (nodes_.empty()) fail("a [PORT] line must follow a Switch or Ca line");
-    std::optional<Guid> guid, far_guid;
-    Port& port = external_port(nodes_.back(), read_port(line, guid));
-    std::string far_id = line.quoted("the far node's id in quotes");
-    cables_.push_back({&port, std::move(far_id), read_port(line, far_guid), line_number_});
-    if (guid) {
-      port.set_guid(*guid);
-      claim(*guid, port.node);
+  std::string choose_name(const NodeRecord& record) {
+    const bool described = record.description && !record.description->empty();
+    const std::string_view given = described ? *record.description : record.id;
+    std::string name(given);
+    std::ranges::replace_if(
+        name, [](char c) { return c < ' ' || c > '~'; }, '?');
+    if (name != given || (record.description && !described))
+      note(fmt::format("the description becomes \"{}\"", cli::excerpt(name)));
+    if (name.size() > kLongestDescription)
+      note(fmt::format("ibnetdiscover shows only {} characters of a description",
+                       kLongestDescription));
+    return name;
+  }
+
+  void add(const NodeRecord& record) {
+    line_ = record.line;
+    const auto [entry, is_new] = by_id_.try_emplace(record.id);
+    if (!is_new) fail("\"{}\" is defined twice", cli::excerpt(record.id));
+    if (!record.type) return note("routers are not simulated, so this and its cables are left out");
+
+    Node& node = nodes_.emplace_back(*record.type, choose_name(record), choose_guid(record),
+                                     record.port_count);
+    entry->second = &node;
+    records_[&node] = &record;
+    node.system_guid = record.system_guid.value_or(node.guid);
+    node.vendor_id = record.vendor_id.value_or(node.vendor_id);
+    node.device_id = record.device_id.value_or(0);
+    node.has_device_id = record.device_id.has_value();
+    if (!node.is_switch()) return;
+    put(node.switch_info, switch_info::kEnhancedPort0, record.enhanced_port0);
+    learn(record.port0, *node.port(0));
+  }
+
+  void lay(const CableRecord& cable, Port& near, Port& far) {
+    lay_cable(near, far);
+    if (!near.node.is_switch()) learn(cable.near, near);
+    LinkRate& rate = near.rate;
+    if (!rate.lanes) rate.lanes = cable.rate.lanes;
+    if (!rate.speed) rate.speed = cable.rate.speed;
+    far.rate = rate;
+    if ((cable.rate.lanes && cable.rate.lanes != rate.lanes) ||
+        (cable.rate.speed && cable.rate.speed != rate.speed))
+      note(fmt::format("an earlier line gave this link another rate, and it keeps {}x{}",
+                       rate.lanes, rate.speed ? rate.speed->name : ""));
+  }
+
+  void learn_far_end(const CableRecord& cable, Port& /*near*/, Port& far) {
+    learn(cable.far, far.end_port());
+  }
+
+  // The first line that gives a field decides it.
+  void learn(const PortRecord& said, Port& port) {
+    if (said.guid && !(settled_.contains(&port) && port.guid() == *said.guid)) {
+      if (!settled_.contains(&port) && is_free(*said.guid, records_[&port.node]))
+        settle_guid(port, *said.guid);
+      else
+        note(fmt::format("{} cannot have the GUID {:#x}: it is 0, taken, or not the port's first",
+                         name_port(port), raw(*said.guid)));
     }
-    if (line.take("w=")) {
-      port.rate.lanes = line.number("a width");
-      if (!port.rate.width_code()) fail("a link is 1, 2, 4, 8 or 12 lanes wide");
+    if (said.lid) {
+      const bool is_valid = *said.lid >= 1 && *said.lid <= kUnicastLids;
+      if (is_valid && port.planned_lid == Lid{}) port.planned_lid = Lid(*said.lid);
+      if (is_valid && raw(port.planned_lid) != *said.lid)
+        note(fmt::format("{} keeps LID {} from another line", name_port(port),
+                         raw(port.planned_lid)));
+      if (!is_valid && without_lid_.insert(&port).second)
+        note(fmt::format("{} is no unicast LID, so {} gets another", *said.lid, name_port(port)));
     }
-    const Words comment = line.words();
-    if (!port.node.is_switch()) port.planned_lid = own_lid(comment);
-    for (const std::string& word : comment)
-      if (const auto rate = LinkRate::parse(word); rate && std::isdigit(word[0])) port.rate = *rate;
+    if (said.lmc > kLargestLmc)
+      note(fmt::format("lmc {} is ignored; the largest is {}", *said.lmc, kLargestLmc));
+    else if (!port.planned_lmc)
+      port.planned_lmc = said.lmc;
   }
 
-  void claim(Guid guid, const Node& node) {
-    const Node* owner = by_guid_.try_emplace(guid, &node).first->second;
-    if (owner != &node) fail("GUID {:#x} already belongs to \"{}\"", raw(guid), owner->name);
+  void settle_guid(Port& port, Guid guid) {
+    port.set_guid(guid);
+    port_guids_.insert(guid);
+    settled_.insert(&port);
   }
 
-  void lay(const Cable& cable) {
-    line_number_ = cable.line_number;
-    const auto found = by_id_.find(cable.to_id);
-    if (found == by_id_.end()) fail("no Switch or Ca line defines \"{}\"", cable.to_id);
-    Port& far = external_port(*found->second, cable.to_port);
-    lay_cable(*cable.from, far);
-    if (cable.from->rate.lanes) far.rate = cable.from->rate;
+  // A file names no port that lacks a cable, and that port's usual GUID may be its neighbour's.
+  void give_ports_guids() {
+    for (Node& node : nodes_)
+      for (Port& port : node.ports)
+        if (&port == &port.end_port() && !settled_.contains(&port)) {
+          const Guid usual = node.is_switch() ? node.guid : port.guid();
+          settle_guid(port, is_free(usual, records_[&node]) ? usual : unused_guid());
+        }
   }
 
+  const std::string& file_name_;
+  Changes& changes_;
   Topology nodes_;
-  std::map<std::string, Node*> by_id_;
-  std::map<Guid, const Node*> by_guid_;
-  std::vector<Cable> cables_;
-  Preamble next_;
-  unsigned line_number_ = 0;
+  std::map<std::string_view, Node*> by_id_;  // Null for a router.
+  std::map<const Node*, const NodeRecord*> records_;
+  std::map<Guid, const NodeRecord*> guid_owners_;
+  std::set<Guid> port_guids_;
+  std::set<const Port*> settled_, without_lid_;
+  uint64_t spare_guid_ = 0x0202c90380000000;
+  unsigned line_ = 0;
 };
 
 }  // namespace
+
+std::string name_port(const Port& port) {
+  return fmt::format("port {} of \"{}\"", port.number, cli::excerpt(port.node.name));
+}
+
+void SubnetSize::add(NodeType type, unsigned ports) {
+  const bool is_switch = type == NodeType::kSwitch;
+  if ((switches_ += is_switch) > kMaxSwitches)
+    fail("the subnet has more switches than the limit of {}", kMaxSwitches);
+  if ((ports_ += ports) > kMaxPorts)
+    fail("the subnet has more ports than the limit of {}", kMaxPorts);
+  if ((lids_ += is_switch ? 1 : ports) > kUnicastLids)
+    fail("the subnet has more switches and adapter ports than the {} LIDs that exist",
+         kUnicastLids);
+}
 
 Node& add_node(Topology& nodes, NodeType type, std::string name, unsigned ports) {
   return nodes.emplace_back(type, std::move(name), invented_guid(nodes), ports);
@@ -275,8 +256,12 @@ void add_switches(Topology& nodes) {
   }
 }
 
-Topology parse_topology(std::string_view text, const std::string& file_name) {
-  return TopologyReader().read(text, file_name);
+Topology parse_topology(std::string_view text, const std::string& file_name, Changes& changes) {
+  Topology nodes =
+      TopologyBuilder(file_name, changes).build(read_records(text, file_name, changes));
+  if (std::ranges::all_of(nodes, &Node::is_switch))
+    fail("{} has no Ca or Hca line, so the subnet would have no host", file_name);
+  return nodes;
 }
 
 }  // namespace ibpmd::sim
