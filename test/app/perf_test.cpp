@@ -205,6 +205,31 @@ TEST(Settings, MistakesAreNamedWithTheirFix) {
   }
 }
 
+std::string report_of(const char* command, const app::Json& result) {
+  auto results = app::Json::array();
+  results.append(result);
+  return render_html(app::Json::object({{"command", command}, {"results", results}}));
+}
+
+TEST(Html, LatencyIsPlottedOnALogScale) {
+  const auto latency = app::Json::object({{"min", 1.0}, {"p50", 100.0}, {"max", 10'000.0}});
+  const std::string html = report_of("latency", app::Json::object({{"latency_us", latency}}));
+  for (const char* height : {"234.0", "124.0", "14.0"}) {  // The bottom, the middle and the top.
+    EXPECT_PRED_FORMAT2(IsSubstring, fmt::format("cy=\"{}\"", height), html);
+  }
+}
+
+TEST(Html, ATrialThatFailedHasAnotherMarkThanOneThatPassed) {
+  auto trials = app::Json::array();
+  trials.append(app::Json::object({{"trial", 1}, {"mpps", 8.0}, {"passed", false}}));
+  trials.append(app::Json::object({{"trial", 2}, {"mpps", 4.0}, {"passed", true}}));
+  const std::string html = report_of("rfc2544", app::Json::object({{"trials", trials}}));
+  for (const char* part : {"1: 8, failed</title></path>", "2: 4, passed</title></circle>",
+                           ">fail</td>", ">pass</td>"}) {
+    EXPECT_PRED_FORMAT2(IsSubstring, part, html);
+  }
+}
+
 TEST(Html, TextFromOutsideIsNeverMarkup) {
   const std::string html = render_html(app::Json::object(
       {{"error", "<script>"}, {"port", app::Json::object({{"<b>", "\"><script>"}})}}));

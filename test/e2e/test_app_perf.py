@@ -186,7 +186,8 @@ const drawn = [...document.querySelectorAll('svg')].filter(svg => {
 });
 document.title = `plots ${drawn.length}/${document.querySelectorAll('svg').length}, ` +
     `rows ${document.querySelector('table').rows.length}, ` +
-    `sideways ${document.documentElement.scrollWidth > innerWidth}`;
+    `sideways ${[document.documentElement, ...document.querySelectorAll('.scroll, section')]
+        .some(box => box.scrollWidth > box.clientWidth)}`;
 </script>"""
 
 
@@ -199,7 +200,8 @@ def test_the_html_report_draws_its_plots_in_a_browser_with_no_other_file(lab):
     assert not re.search(r'<script|src=|url\(|href="(?!data:)', page.read_text())
 
     page.write_text(page.read_text() + INSPECTION)
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync",
+    flags = ["--headless", "--window-size=1100,900",
+             "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync",
              "--disable-background-networking", "--disable-component-update",
              f"--user-data-dir={lab.folder}/browser", *["--no-sandbox"] * (os.geteuid() == 0)]
     shown = run(browser, *flags, "--dump-dom", page.as_uri(), timeout=120).stdout
