@@ -51,10 +51,16 @@ std::string decode_text(std::string_view bytes) {
       bytes.data(), size, ucnv_detectUnicodeSignature(bytes.data(), size, nullptr, &status)};
 
   std::u16string shown;
+  shown.reserve(decoded.length());
   std::size_t returns = 0;  // They end lines by themselves, unless a line feed follows.
   for (std::int32_t at = 0; at < decoded.length(); ++at) {
     const char16_t unit = decoded[at];
-    if (u_isIDIgnorable(unit)) continue;
+    if (returns == 0 && unit >= u' ' && unit <= u'~') {  // Most of a file.
+      shown += unit;
+      continue;
+    }
+    // ESC stays, so that a message can show a colour code for what it is.
+    if (u_isIDIgnorable(unit) && unit != u'\x1b') continue;
     if (unit == u'\r') {
       ++returns;
       continue;

@@ -73,6 +73,7 @@ TEST(Files, TextIsDecodedAndNotTakenByteByByte) {
   // In UTF-16 the two bytes of U+3B0A are a line feed and a semicolon.
   EXPECT_EQ(decode_text("\xff\xfe#\0\n;\xe9\0\r\0\n\0"s), "#\xe3\xac\x8a\xc3\xa9\n");
   EXPECT_EQ(decode_text("\xf0\x9f\x98\x80 caf\xe9\n"), "\xf0\x9f\x98\x80 caf\xef\xbf\xbd\n");
+  EXPECT_EQ(decode_text("\x1b[1mbold"), "\x1b[1mbold");
   EXPECT_EQ(decode_text(""), "");
 }
 

@@ -37,7 +37,6 @@ Ca 2 "H-0000000000002000" # "alpha  HCA-1"
 
 vendid=0x1175
 devid=0x7322
-sysimgguid=0x3000
 caguid=0x3000
 Ca 2 "H-0000000000003000" # "beta # 2"
 [2](3002) "S-0000000000001000"[2] # lid 12 lmc 2 "rack "A" leaf" lid 3 1xSDR

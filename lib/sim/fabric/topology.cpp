@@ -135,7 +135,8 @@ class TopologyBuilder {
                                      record.port_count);
     entry->second = &node;
     records_[&node] = &record;
-    node.system_guid = record.system_guid.value_or(node.guid);
+    // ibnetdiscover always prints the vendor, and leaves out a system GUID that is 0.
+    node.system_guid = record.system_guid.value_or(record.vendor_id ? Guid{} : node.guid);
     node.vendor_id = record.vendor_id.value_or(node.vendor_id);
     node.device_id = record.device_id.value_or(0);
     node.has_device_id = record.device_id.has_value();

@@ -99,11 +99,10 @@ bool is_warning(LineScanner line) {
   return first == "ibwarn:" || (first.ends_with(';') && first.find(".c:") != first.npos);
 }
 
-// What --grouping, --show and --max_hops add.
+// What --grouping and --show add.
 bool is_heading(LineScanner line) {
-  return std::ranges::any_of(
-      std::array{"Chassis", "Non-Chassis", "Hostname:", "DR path", "Reported max hops"},
-      [&line](const char* start) { return line.take(start); });
+  return std::ranges::any_of(std::array{"Chassis", "Non-Chassis", "Hostname:", "DR path"},
+                             [&line](const char* start) { return line.take(start); });
 }
 
 void refuse_other_listing(LineScanner line) {
