@@ -51,9 +51,8 @@ std::string html_table(const Json& rows, const app::Words& headings) {
     html += "\n<tr>";
     for (const std::string& heading : headings) {
       const std::string cell = record[heading].text();
-      const std::string kind = heading == "verdict"             ? cell
-                               : cell.size() > kLongestUnbroken ? "text"
-                                                                : "";
+      const bool may_break = heading == "from" || cell.size() > kLongestUnbroken;
+      const std::string kind = heading == "verdict" ? cell : may_break ? "text" : "";
       html += fmt::format("<td{}>{}</td>", kind.empty() ? "" : " class=\"" + escape(kind) + "\"",
                           escape(cell));
     }
