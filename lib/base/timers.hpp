@@ -20,6 +20,12 @@ class Timers {
     in_order_.emplace(deadline, key);
   }
 
+  // The same, unless the key is due sooner already.
+  void bring_forward(const Key& key, Instant deadline) {
+    const auto found = deadline_of_.find(key);
+    if (found == deadline_of_.end() || deadline < found->second) set(key, deadline);
+  }
+
   void cancel(const Key& key) {
     if (const auto node = deadline_of_.extract(key)) in_order_.erase({node.mapped(), key});
   }

@@ -89,7 +89,8 @@ class Link {
 
   // Detaches the receive QP from the group, if it is attached. The SA is not told.
   virtual void stop_receiving(const Gid& mgid) = 0;
-  // Deletes the membership at the SA, without a result. Called only with Config::leave_groups.
+  // We no longer need what join() asked for, whether or not it was granted. The port has one
+  // membership for all of its users, so the link decides whether to delete it at the SA.
   virtual void leave(const Gid& mgid, JoinState state) = 0;
 
   [[nodiscard]] virtual Route route(AddressHandle handle, Qpn qpn) = 0;

@@ -8,6 +8,7 @@ ipoib_sources = files(
   'control/neighbours.cpp',
   'control/paths.cpp',
   'fast/inbound.cpp',
+  'fast/lookups.cpp',
   'fast/outbound.cpp',
   'fast/tables.cpp',
   'partition.cpp',

@@ -15,6 +15,8 @@ struct Partition::Port {
   std::uint64_t given = 0;  // The version at which it got this MAC.
   LinkAddress address;
   bool up = false;
+  Instant polled{};
+  Instant took_over{};
 };
 
 Registry::Registry(Hash hash) : shared_{std::make_shared<Shared>()}, hash_{hash} {}
@@ -49,7 +51,7 @@ void Partition::remove_port(Port& port) {
   ++version_;
 }
 
-void Partition::set_mac(Port& port, Mac mac) {
+void Partition::set_mac(Port& port, Mac mac, Instant now) {
   const std::scoped_lock lock{shared_->mutex};
   if (mac == port.mac) return;
   // A port that is renamed keeps its claims. One that hands a MAC on, or is handed one, does not.
@@ -59,12 +61,27 @@ void Partition::set_mac(Port& port, Mac mac) {
     }
   }
   port.mac = mac;
+  port.polled = now;  // It is about to be.
   port.given = ++version_;
 }
 
-void Partition::take_over(Port& port) {
+void Partition::note_polled(Port& port, Instant now) {
   const std::scoped_lock lock{shared_->mutex};
-  if (port_with(port.mac) != &port) port.given = ++version_;
+  port.polled = now;
+}
+
+void Partition::take_over(Port& port, Instant now) {
+  constexpr std::chrono::milliseconds kUnpolled{50};
+  // Bounds the flapping when a program uses both ports, and polls seldom.
+  constexpr std::chrono::seconds kInterval{1};
+  const std::scoped_lock lock{shared_->mutex};
+  const Port* const holder = port_with(port.mac);
+  if (!holder || holder == &port || now - holder->polled < kUnpolled ||
+      now - port.took_over < kInterval) {
+    return;
+  }
+  port.took_over = now;
+  port.given = ++version_;
 }
 
 void Partition::set_link(Port& port, const LinkAddress& address, bool up) {

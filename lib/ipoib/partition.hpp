@@ -36,9 +36,11 @@ class Partition {
 
   [[nodiscard]] Port& add_port(Mac mac, const FastPath& fast);
   void remove_port(Port& port);
-  void set_mac(Port& port, Mac mac);
-  // As if it had just been given the MAC that it has.
-  void take_over(Port& port);
+  void set_mac(Port& port, Mac mac, Instant now);
+  void note_polled(Port& port, Instant now);
+  // As if it had just been given the MAC that it has, unless the port that holds it is being
+  // polled.
+  void take_over(Port& port, Instant now);
   void set_link(Port& port, const LinkAddress& address, bool up);
   [[nodiscard]] bool is_sibling(const LinkAddress& address) const;
 

@@ -26,6 +26,44 @@ TEST_F(Discovery, SolicitationAndAdvertisementChangeTheirOptionBothWays) {
   EXPECT_EQ(host.group_state(solicited_node(station)), "joined");
 }
 
+TEST_F(Discovery, MessagesBehindExtensionHeadersAreTranslatedBothWays) {
+  const IpAddress station = ip("fd00::7");
+  // The longest reaches beyond what a burst reads of a frame.
+  for (const std::size_t units : {1, 3, 12}) {
+    for (const std::uint8_t type : {0, 43, 60}) {
+      const auto advertisement = [&](const IpAddress& from, const IpAddress& to, const Bytes& at) {
+        const Bytes message = nd(kNa, 0x20, from, to, from, nd_option(2, at));
+        return with_extension(with_extension(message, 60), type, units);
+      };
+      const Bytes frame = frame_from(peer, host, advertisement(peer6, own6, peer.hardware()));
+      EXPECT_EQ(slice(frame, 14), advertisement(peer6, own6, slice(frame, 6, 6)));
+      peer.packets.clear();
+      host.transmit(
+          ethernet(source_of(frame), kStation, advertisement(station, peer6, bytes_of(kStation))));
+      subnet.run();
+      EXPECT_EQ(peer.packets, Packets{advertisement(station, peer6, bytes_of(host.address))});
+    }
+  }
+}
+
+TEST_F(Discovery, DriverAnswersASolicitationBehindAnExtensionHeader) {
+  peer.send(host, with_extension(nd(kNs, 0, peer6, own6, own6, nd_option(1, peer.hardware())), 0));
+  subnet.run();
+  EXPECT_EQ(peer.nds,
+            Packets{nd(kNa, 0x60, own6, peer6, own6, nd_option(2, bytes_of(host.address)))});
+  EXPECT_TRUE(host.frames.empty());
+}
+
+TEST_F(Discovery, OtherPacketsWithExtensionHeadersStayOnTheFastPath) {
+  ASSERT_TRUE(reaches(peer, udp(own6, peer6)));
+  Bytes routed = with_extension(udp(own6, peer6, Bytes(200)), 43, 20);
+  routed[43] = 1;  // A segment is left.
+  for (const Bytes& packet : {routed, with_extension(udp(own6, peer6), 60)}) {
+    EXPECT_EQ(host.transmit(kAnyMac, packet), Verdict::send);
+    EXPECT_EQ(slice(frame_from(peer, host, packet), 14), packet);
+  }
+}
+
 TEST_F(Discovery, DriverAnswersForItsOwnAddress) {
   const IpAddress group = solicited_node(own6);
   peer.multicast(group, kIp6, nd(kNs, 0, peer6, group, own6, nd_option(1, peer.hardware())));

@@ -131,6 +131,7 @@ Outbound::Verdict Host::transmit(const Bytes& frame) {
 }
 
 void Host::receive(const WirePacket& packet) {
+  if (deaf) return;
   const bool has_grh = shares_lid || packet.to.gid.is_multicast();
   // Without a GRH those bytes are undefined, so they look like multicast here.
   Bytes buffer = cat({Bytes(kGrhSize, 0xff), be16(packet.type), be16(0), packet.payload});
@@ -175,13 +176,15 @@ Instant Host::serve() {
     const auto [destination, refusal] = answers_.front();
     const auto frames_held = waiting.extract(destination);
     require(!frames_held.empty(), "a waiter is answered twice");
-    for (const Bytes& frame : frames_held.mapped())
+    for (const Bytes& frame : frames_held.mapped()) {
       refusal ? count(*refusal) : (void)transmit(frame);
+    }
   }
   return ring.empty() && unasked_.empty() ? next : subnet_.now;
 }
 
 void Host::answer(const Waiter& waiter, std::optional<Drop> refusal) {
+  if (waiter.queue != 0) return void(told.emplace(waiter.queue, refusal));
   answers_.emplace_back(waiter.destination, refusal);
 }
 
@@ -240,7 +243,7 @@ void Host::join(RequestId request, const JoinRequest& join) {
 }
 
 void Host::leave(const Gid& mgid, JoinState state) {
-  subnet_.remove_member(mgid, address.gid, state);
+  if (has_port_alone) subnet_.remove_member(mgid, address.gid, state);
 }
 
 AddressHandle Host::handle_for(const Path& path) {
@@ -266,7 +269,7 @@ void Host::release(AddressHandle handle) {
 bool Host::send(Route route, EtherType type, ByteView payload, bool for_application) {
   if (send_room == 0) return false;
   --send_room;
-  if (for_application) ++sent;
+  ++(for_application ? sent : own_packets);
   put_on_wire(route, type, payload);
   return true;
 }

@@ -94,9 +94,13 @@ class Host final : public Node, public Link {
 
   Interface interface;
   bool is_attached = false;
+  bool has_port_alone = false;  // So its leaves reach the SA.
+  bool deaf = false;
   std::deque<Bytes> ring;
-  std::map<std::uint64_t, std::deque<Bytes>>
-      waiting;  // By destination, as a send queue keeps them.
+  // By destination, as send queue 0 keeps them.
+  std::map<std::uint64_t, std::deque<Bytes>> waiting;
+  // What the other queues, which a test plays itself, have been told.
+  std::multimap<std::uint16_t, std::optional<Drop>> told;
   std::vector<Bytes> frames;
   std::function<void(const Bytes&)> application;  // Takes the frames instead, if set.
   std::map<Drop, std::size_t> rx_drops;
@@ -107,6 +111,7 @@ class Host final : public Node, public Link {
   Duration service_lag{};  // Until the service sees ARP and ND that the application has had.
   std::vector<JoinRequest> joins;
   std::size_t path_queries = 0;
+  std::size_t own_packets = 0;  // The driver's ARP and ND.
   std::size_t outstanding = 0;
   std::size_t most_outstanding = 0;
   std::map<AddressHandle, std::pair<Path, unsigned>> handles;  // With their references.

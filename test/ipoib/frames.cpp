@@ -92,6 +92,16 @@ Bytes udp(const IpAddress& source, const IpAddress& destination, const Bytes& da
                    cat({be16(1234), be16(port), be16(8 + data.size()), be16(0), data}));
 }
 
+Bytes with_extension(const Bytes& ipv6_packet, std::uint8_t type, std::size_t units) {
+  return cat({slice(ipv6_packet, 0, 4),
+              be16(ipv6_packet.size() - 40 + units * 8),
+              {type},
+              slice(ipv6_packet, 7, 33),
+              {ipv6_packet[6], static_cast<std::uint8_t>(units - 1)},
+              Bytes(units * 8 - 2),
+              slice(ipv6_packet, 40)});
+}
+
 bool checksums_hold(const Bytes& packet) {
   if (type_of(packet) == kIp6) {
     return pseudo_checksum(slice(packet, 8, 32), packet[6], slice(packet, 40)) == 0;

@@ -34,6 +34,8 @@ Bytes ip_packet(const IpAddress& source, const IpAddress& destination, std::uint
                 Bytes payload);
 Bytes udp(const IpAddress& source, const IpAddress& destination, const Bytes& data = Bytes(18),
           unsigned port = 9);
+// Puts an extension header of `units` times 8 bytes first. It holds only zeros.
+Bytes with_extension(const Bytes& ipv6_packet, std::uint8_t type, std::size_t units = 1);
 bool checksums_hold(const Bytes& ip_packet);
 
 // Ethernet's or InfiniBand's, by the length of the hardware addresses.

@@ -156,8 +156,61 @@ TEST_F(Multicast, OnlyListenerThatComesBackAndAnnouncesItselfGetsTrafficAgain) {
   ASSERT_TRUE(arrives());
   subnet.remove_member(mgid_of(group, subnet.pkey), listener.address.gid, JoinState::full);
   listener.attach();
-  subnet.run(1s);
+  subnet.run(1400ms);
   EXPECT_TRUE(arrives());
+}
+
+TEST_F(Multicast, ListenerThatLeavesAndJoinsInSilenceGetsTrafficWithinTwoSeconds) {
+  peer.join(group);
+  for (int round = 0; round < 20; ++round) {
+    ASSERT_TRUE(reaches(peer, udp(own4, group))) << round;
+    subnet.remove_member(mgid_of(group, subnet.pkey), peer.address.gid, JoinState::full);
+    peer.join(group);
+    ASSERT_FALSE(reaches(peer, udp(own4, group)) && round == 0);
+    subnet.run(1850ms);
+  }
+}
+
+struct SenderToManyGroups : Multicast {
+  static constexpr std::uint32_t kGroups = 200;
+
+  SenderToManyGroups() {
+    for (std::uint32_t number = 0; number < kGroups; ++number) peer.join(nth(number));
+    peer.broadcast_arp(1, peer4, peer4);
+    joins_in(20s, false);
+  }
+
+  static IpAddress nth(std::uint32_t number) { return IpAddress::ipv4(0xef050000 + number); }
+
+  std::size_t joins_in(Duration time, bool announcing) {
+    host.joins.clear();
+    for (auto left = time / 500ms; left > 0; --left) {
+      peer.packets.clear();
+      for (std::uint32_t number = 0; number < kGroups; ++number) {
+        host.transmit(kBroadcastMac, udp(own4, nth(number)));
+      }
+      if (announcing) peer.broadcast_arp(1, peer4, peer4);
+      subnet.run(500ms);
+    }
+    return host.joins.size();
+  }
+};
+
+TEST_F(SenderToManyGroups, EndlessAnnouncementsDoNotDoubleItsRequests) {
+  const std::size_t quiet = joins_in(60s, false);
+  EXPECT_LT(quiet, 60 * 20);
+  EXPECT_LT(joins_in(10s, true), 2 * quiet / 6);
+  EXPECT_LT(joins_in(60s, true), quiet * 3 / 2);
+}
+
+TEST_F(SenderToManyGroups, ListenerThatHasRestartedGetsThemAllWithinASecond) {
+  for (std::uint32_t number = 0; number < kGroups; ++number) {
+    subnet.remove_member(mgid_of(nth(number), subnet.pkey), peer.address.gid, JoinState::full);
+    peer.join(nth(number));
+  }
+  peer.address.qpn = Qpn{0x4242};
+  joins_in(2s, true);
+  EXPECT_EQ(peer.packets.size(), kGroups);
 }
 
 TEST_F(Multicast, TrapBringsALateListenerTrafficAtOnce) {
@@ -189,7 +242,8 @@ TEST_F(Multicast, RunningOutOfGroupsIsNamedAndRetriedWhileTheRestGoesOn) {
 }
 
 TEST_F(Multicast, RealLeavesPinNoGroup) {
-  Host& alone = subnet.add_host({}, {.leave_groups = true});
+  Host& alone = subnet.add_host();
+  alone.has_port_alone = true;
   const std::size_t before = subnet.groups.size();
   for (std::uint32_t number = 0; number < 1100; ++number) {
     const IpAddress address = IpAddress::ipv4(0xef010000 + number);
@@ -230,15 +284,31 @@ TEST_F(Multicast, Ipv6NeighbourIsFoundAlthoughItsGroupCouldNotBeMade) {
   EXPECT_EQ(peer.packets.size(), 1);
 }
 
-TEST_F(Multicast, FloodOfGroupsKeepsStateBounded) {
+TEST_F(Multicast, AbsentGroupsTakeNoRoomFromALiveOneAndStateStaysBounded) {
+  peer.join(group);
   for (std::uint32_t number = 0; number < 3000; ++number) {
     host.transmit(kBroadcastMac, udp(own4, IpAddress::ipv4(0xef010000 + number)));
   }
-  subnet.run(1s);
-  EXPECT_EQ(host.tx_drops[Drop::no_listeners], 2048);
-  EXPECT_EQ(host.tx_drops[Drop::no_group], 3000 - 2048);
-  subnet.run(3s);
+  host.transmit(kBroadcastMac, udp(own4, group));
+  for (int step = 0; step < 20; ++step) {
+    subnet.run(100ms);
+    ASSERT_LE(host.interface.groups().size(), 2048 + 4);
+  }
+  EXPECT_EQ(peer.packets, Packets{udp(own4, group)});
+  EXPECT_EQ(host.tx_drops, (std::map<Drop, std::size_t>{{Drop::no_listeners, 3000}}));
+  subnet.run(20s);
   EXPECT_EQ(host.interface.groups().size(), 4);
+}
+
+TEST_F(Multicast, OneLiveGroupTooManyIsRefused) {
+  subnet.max_groups = 4000;
+  for (std::uint32_t number = 0; number <= 2048; ++number) {
+    peer.join(IpAddress::ipv4(0xef010000 + number));
+    host.transmit(kBroadcastMac, udp(own4, IpAddress::ipv4(0xef010000 + number)));
+  }
+  subnet.run(900ms);
+  EXPECT_EQ(peer.packets.size(), 2048);
+  EXPECT_EQ(host.tx_drops[Drop::no_group], 1);
 }
 
 TEST_F(Multicast, NewSmIsFollowedWithItsNewMlidsAndALateDeleteIsRepaired) {
@@ -287,6 +357,7 @@ TEST_F(Multicast, DetachWithRequestsUnderWayCountsWhatWaited) {
   host.transmit(kAnyMac, udp(own4, peer4));
   subnet.run();
   host.interface.detach(subnet.now);
+  host.serve();
   EXPECT_EQ(host.tx_drops[Drop::link_down], 2);
   EXPECT_TRUE(host.handles.empty());
   EXPECT_EQ(host.interface.poll(subnet.now), kNever);

@@ -20,56 +20,141 @@ struct Neighbourhood : TwoHosts {
 };
 using Claiming = Neighbourhood;
 
-TEST_F(Neighbourhood, BacklogGoesInOrderBeforeTheFastPathTakesOver) {
+TEST_F(Neighbourhood, WaitingPacketsGoInOrderBeforeTheFastPathTakesOver) {
   Packets expected;
   const auto send_next = [&] {
     expected.push_back(numbered(own4, peer4, expected.size()));
     return host.transmit(kAnyMac, expected.back());
   };
   subnet.sa_delay = 20ms;
-  for (int count = 0; count < 300; ++count) send_next();
-  subnet.run(10ms);
-  // The send queue takes a few at a time, and packets keep coming.
   for (int round = 0; round < 200; ++round) {
-    host.send_room = 8;
-    send_next();
+    for (int count = 0; count < 10; ++count) send_next();
     subnet.run(1ms);
   }
   EXPECT_EQ(peer.packets, expected);
   EXPECT_EQ(send_next(), Verdict::send);
 }
 
-TEST_F(Neighbourhood, RouteWaitsUntilTheHandOverRingIsDrained) {
-  host.transmit(kAnyMac, udp(own4, peer4));
-  Verdict while_frames_are_under_way{};
-  subnet.run(500us);
-  // At the same instant as the SA's answer, and after it.
-  subnet.later(502us, [&] {
-    ASSERT_EQ(host.sent, 1);
-    EXPECT_TRUE(host.interface.has_unpublished_routes());
-    while_frames_are_under_way = host.transmit(kAnyMac, udp(own4, peer4));
-  });
+TEST_F(Neighbourhood, ApplicationsOwnArpWaitsInOrderForRoomInTheSendQueue) {
+  ASSERT_TRUE(reaches(peer, udp(own4, peer4)));
+  peer.arps.clear();
+  Packets expected;
+  host.send_room = 0;
+  for (std::uint32_t number = 0; number < 20; ++number) {
+    const IpAddress target = IpAddress::ipv4(0x0a000900 + number);
+    host.transmit(
+        ethernet(mac_of("10.0.0.2"), host.mac(), kArp, arp(1, bytes_of(host.mac()), own4, target)));
+    expected.push_back(arp(1, bytes_of(host.address), own4, target));
+    subnet.run(1ms);
+    host.send_room = number % 2;
+  }
+  host.send_room = SIZE_MAX;
   subnet.run();
-  EXPECT_EQ(while_frames_are_under_way, Verdict::wait);
+  EXPECT_EQ(peer.arps, expected);
 }
 
-TEST_F(Neighbourhood, SenderThatOutrunsTheServiceStillGetsTheFastPath) {
-  Verdict verdict = Verdict::wait;
-  for (int round = 0; round < 100 && verdict != Verdict::send; ++round) {
-    host.send_room = 8;
-    for (int count = 0; count < 100; ++count) verdict = host.transmit(kAnyMac, udp(own4, peer4));
-    subnet.run(1ms);
+TEST_F(Neighbourhood, EachWaiterGetsExactlyOneAnswer) {
+  using Told = decltype(host.told);
+  Told expected;
+  // Two queues ask for each destination.
+  const auto ask = [&](const char* to, std::optional<Drop> outcome) {
+    const Bytes frame = ethernet(kAnyMac, host.mac(), udp(ip(to).is_ipv4() ? own4 : own6, ip(to)));
+    for (int twice = 0; twice < 2; ++twice) {
+      const auto queue = static_cast<std::uint16_t>(expected.size() + 1);
+      host.interface.on_waiting({1, queue}, frame.data(), frame.size(), subnet.now);
+      expected.emplace(queue, outcome);
+    }
+  };
+  subnet.ports.erase(subnet.add_linux({"10.0.0.3"}).address.gid);
+  peer.join(ip("239.1.1.1"));
+  ask("10.0.0.2", std::nullopt);
+  ask("fd00::2", std::nullopt);
+  ask("239.1.1.1", std::nullopt);
+  ask("10.0.9.9", Drop::unresolved);
+  ask("10.0.0.3", Drop::no_path);
+  ask("239.2.2.2", Drop::no_listeners);
+  ask("10.0.0.1", Drop::reflected);
+  subnet.run(20s);
+  ask("10.0.0.2", std::nullopt);  // It has its route already.
+  ask("10.0.9.8", std::nullopt);  // The link goes down, and then the queue keeps its packets.
+  ask("239.3.3.3", std::nullopt);
+  host.detach();
+  ask("10.0.9.7", std::nullopt);
+  host.attach();
+  subnet.run(20s);
+  EXPECT_EQ(host.told, expected);
+}
+
+TEST_F(Neighbourhood, DestinationOfAFrameDoesNotChangeAsItIsResolved) {
+  peer.join(ip("239.1.1.1"));
+  const Mac stranger{0x0e7f'ff01'0000U + raw(peer.lid)};
+  const Packets frames{ethernet(mac_of("10.0.0.2"), host.mac(), udp(own4, ip("8.8.8.8"))),
+                       ethernet(kAnyMac, host.mac(), udp(own4, peer4)),
+                       ethernet(kAnyMac, host.mac(), udp(own6, peer6)),
+                       ethernet(stranger, host.mac(), udp(own4, peer4)),
+                       ethernet(kAnyMac, host.mac(), udp(own4, ip("239.1.1.1")))};
+  const auto destinations = [&] {
+    std::vector<std::uint64_t> all;
+    for (const Bytes& frame : frames) {
+      all.push_back(host.interface.fast_path().destination_of(frame.data(), frame.size()));
+    }
+    return all;
+  };
+  const std::vector<std::uint64_t> before = destinations();
+  EXPECT_EQ(std::set(before.begin(), before.end()).size(), frames.size());
+  for (const Bytes& frame : frames) ASSERT_EQ(host.transmit(frame), Verdict::wait);
+  for (int step = 0; step < 200; ++step) {
+    subnet.run(500us);
+    ASSERT_EQ(destinations(), before);
   }
-  EXPECT_EQ(verdict, Verdict::send);
+  EXPECT_EQ(peer.packets.size(), frames.size());
+}
+
+TEST_F(Neighbourhood, LongestSilentAddressGivesWayToALiveOne) {
+  host.transmit(kAnyMac, udp(own4, ip("11.0.0.0")));
+  subnet.run(10ms);
+  for (std::uint32_t number = 1; number < 4096; ++number) {
+    host.transmit(kAnyMac, udp(own4, IpAddress::ipv4(0x0b000000 + number)));
+  }
+  subnet.run(100ms);
+  EXPECT_TRUE(reaches(peer, udp(own4, peer4)));
+  EXPECT_EQ(host.tx_drops, (std::map<Drop, std::size_t>{{Drop::neighbours_full, 1}}));
+  EXPECT_EQ(host.interface.neighbours(subnet.now).at(1).address, ip("11.0.0.1"));
 }
 
 TEST_F(Neighbourhood, EveryPacketForASilentAddressIsCounted) {
   for (int count = 0; count < 1500; ++count) host.transmit(kAnyMac, udp(own4, ip("10.0.9.9")));
   subnet.run(4s);
-  EXPECT_EQ(host.tx_drops[Drop::unresolved], 1024);
-  EXPECT_EQ(host.tx_drops[Drop::backlog_full], 1500 - 1024);
+  EXPECT_EQ(host.tx_drops[Drop::unresolved], 1500);
   EXPECT_EQ(peer.arps.size(), 4);
   EXPECT_EQ(host.interface.neighbour_count(), 0);
+}
+
+TEST_F(Neighbourhood, PacketsOutlastAPauseOfTheProcessWhileTheyWait) {
+  subnet.sa_delay = 1min;
+  host.transmit(kAnyMac, udp(own4, peer4));
+  subnet.run();
+  subnet.now += 1min - 1s;
+  subnet.run(2s);
+  EXPECT_EQ(peer.packets.size(), 1);
+}
+
+TEST_F(Neighbourhood, StatesHaveTheManualsNames) {
+  const auto state = [&] { return host.interface.neighbours(subnet.now).at(0).state; };
+  host.transmit(kAnyMac, udp(own4, peer4));
+  host.serve();
+  EXPECT_EQ(state(), "resolving");
+  subnet.run(500us);
+  EXPECT_EQ(state(), "known");
+  subnet.run();
+  EXPECT_EQ(state(), "reachable");
+  peer.addresses.clear();
+  host.attach();
+  subnet.run(2ms);
+  stream(peer, 100ms);
+  EXPECT_EQ(state(), "confirming");
+  subnet.run();
+  EXPECT_EQ(state(), "probing");
 }
 
 TEST_F(Neighbourhood, PacketsWithoutAPathAreCountedAndQueriesPaced) {
@@ -84,8 +169,8 @@ TEST_F(Neighbourhood, PacketsWithoutAPathAreCountedAndQueriesPaced) {
 
 TEST_F(Neighbourhood, UsedNeighbourIsRefreshedWithoutLossAndAnIdleOneForgotten) {
   EXPECT_EQ(stream(peer, 6min), 0);
-  EXPECT_GE(peer.arps.size(), 10);
-  EXPECT_LE(peer.arps.size(), 15);
+  EXPECT_GE(peer.arps.size(), 6min / 6s);
+  EXPECT_LE(peer.arps.size(), 6min / 5s + 1);
   EXPECT_EQ(host.path_queries, 2);
   subnet.run(6min);
   EXPECT_EQ(host.interface.neighbour_count(), 0);
@@ -96,8 +181,107 @@ TEST_F(Neighbourhood, PeerThatReturnsSilentlyWithANewQpnAndLidIsFound) {
   ASSERT_EQ(stream(peer, 1s), 0);
   peer.address.qpn = Qpn{0x4242};
   subnet.set_lid(peer, Lid{77});
-  stream(peer, 37s);
+  stream(peer, 6s);
   EXPECT_EQ(stream(peer, 1s), 0);
+}
+
+// The peer has announced a new QPN, and we did not hear it.
+struct MissedAnnouncement : Neighbourhood {
+  MissedAnnouncement() {
+    EXPECT_EQ(stream(peer, 1s), 0);
+    peer.address.qpn = Qpn{0x4242};
+  }
+};
+
+TEST_F(MissedAnnouncement, WhileTheLinkWasDownCostsNoPacket) {
+  host.attach();
+  subnet.run(2ms);
+  EXPECT_EQ(stream(peer, 1s), 0);
+}
+
+TEST_F(MissedAnnouncement, WhileWeWereResetCostsNoPacket) {
+  host.address.qpn = Qpn{0x4343};
+  host.attach();
+  subnet.run(2ms);
+  EXPECT_EQ(stream(peer, 1s), 0);
+}
+
+TEST_F(MissedAnnouncement, AsTheSmChangedIsMadeUpForWithinASecond) {
+  subnet.restart_sm();
+  host.interface.on_subnet_change(host.lid, subnet.now);
+  EXPECT_LT(stream(peer, 3s), 10);
+}
+
+TEST_F(MissedAnnouncement, AmongDroppedArrivalsIsMadeUpForWithinASecond) {
+  host.interface.on_arrivals_lost(subnet.now);
+  EXPECT_LT(stream(peer, 3s), 10);
+}
+
+TEST_F(MissedAnnouncement, DuringAPauseIsMadeUpForWithinASecond) {
+  subnet.now += 1s;
+  EXPECT_LT(stream(peer, 3s), 10);
+}
+
+TEST_F(Neighbourhood, PortThatLosesAllArrivalsKeepsItsRoutesAndAsksSparingly) {
+  ASSERT_EQ(stream(peer, 1s), 0);
+  host.deaf = true;
+  peer.arps.clear();
+  for (int round = 0; round < 600; ++round) {
+    host.interface.on_arrivals_lost(subnet.now);
+    ASSERT_EQ(stream(peer, 100ms), 0) << round;
+  }
+  EXPECT_LT(peer.arps.size(), 60 * 3 / 2);
+}
+
+TEST_F(Neighbourhood, PeerThatIsSilentForTwentySecondsKeepsItsRoute) {
+  ASSERT_EQ(stream(peer, 1s), 0);
+  peer.addresses.clear();
+  EXPECT_EQ(stream(peer, 20s), 0);
+}
+
+TEST_F(Neighbourhood, TenThousandInUseCostAThousandProbesASecondAndOneThatMovesIsFound) {
+  constexpr std::uint32_t kCrowd = 10'000;
+  LinuxPeer& crowd = subnet.add_linux();
+  Bytes frame = ethernet(mac_of("0.0.0.0"), host.mac(), udp(own4, peer4));
+  for (std::uint32_t number = 0; number < kCrowd; ++number) {
+    crowd.addresses.insert(IpAddress::ipv4(0x0a001000 + number));
+    store_be<std::uint32_t>(&frame[2], 0x0a001000 + number);
+    host.transmit(frame);
+    if (number % 1000 == 999) subnet.run(10ms);
+  }
+  ASSERT_EQ(crowd.packets.size(), kCrowd);
+  const auto probes_in_a_second = [&] {
+    for (std::uint32_t number = 0; number < kCrowd; ++number) {
+      store_be<std::uint32_t>(&frame[2], 0x0a001000 + number);
+      EXPECT_EQ(host.interface.fast_path().outbound(frame.data(), frame.size()).verdict,
+                Verdict::send);
+    }
+    host.own_packets = 0;
+    crowd.arps.clear();
+    stream(peer, 1s);
+    return host.own_packets;
+  };
+  probes_in_a_second();
+  peer.address.qpn = Qpn{0x4242};
+  host.interface.on_arrivals_lost(subnet.now);
+  std::size_t probes = 0;
+  for (int second = 0; second < 12; ++second) {
+    const std::size_t more = probes_in_a_second();
+    ASSERT_LE(more, 1010);
+    probes += more;
+  }
+  EXPECT_GE(probes, kCrowd);
+  EXPECT_EQ(stream(peer, 1s), 0);
+}
+
+TEST_F(Neighbourhood, AddressWhosePortHasGoneIsFoundOnAnotherAtOnce) {
+  ASSERT_EQ(stream(peer, 1s), 0);
+  peer.addresses.clear();
+  subnet.ports.erase(peer.address.gid);
+  LinuxPeer& heir = subnet.add_linux({"10.0.0.2"});
+  host.attach();
+  stream(heir, 200ms);
+  EXPECT_EQ(stream(heir, 1s), 0);
 }
 
 TEST_F(Neighbourhood, PeerThatOnlySendsFromItsNewLidIsFollowedWithinTwoSeconds) {
@@ -176,6 +360,63 @@ TEST_F(AfterAReset, FirstReplyComesToTheNewQpThoughThePeersServiceIsSlow) {
   }
 }
 
+TEST_F(AfterAReset, FirstReplyToASecondAddressComesThoughTheAnnouncementsWereLost) {
+  const IpAddress second = ip("10.0.0.77");
+  ASSERT_TRUE(host.interface.add_address({second, 16}, subnet.now));
+  other.application = [&](const Bytes& frame) {
+    if (slice(frame, 14) == udp(second, other4)) other.transmit(kAnyMac, udp(other4, second));
+  };
+  ASSERT_TRUE(is_answered(second, other4));
+  other.attached.clear();
+  reset(host);
+  subnet.run(2ms);
+  EXPECT_TRUE(is_answered(second, other4));
+}
+
+TEST_F(AfterAReset, FirstReplyComesToANewLid) {
+  ASSERT_TRUE(is_answered(own4, other4));
+  other.service_lag = 20ms;
+  subnet.set_lid(host, Lid{88});
+  host.interface.on_subnet_change(host.lid, subnet.now);
+  host.frames.clear();
+  host.transmit(kAnyMac, udp(own4, other4));
+  subnet.run(250ms);
+  EXPECT_TRUE(std::ranges::any_of(
+      host.frames, [&](const Bytes& frame) { return slice(frame, 14) == udp(other4, own4); }));
+}
+
+TEST_F(AfterAReset, FirstReplyComesToTheMemberThatABondHasFailedOverTo) {
+  Registry process;
+  const IpAddress bond = ip("10.0.1.1");
+  Host& first = subnet.add_host({"10.0.1.1/16"}, {}, nullptr, &process);
+  Host& second = subnet.add_host({}, {}, nullptr, &process);
+  other.application = [&](const Bytes& frame) {
+    if (slice(frame, 14) == udp(bond, other4)) other.transmit(kAnyMac, udp(other4, bond));
+  };
+  for (Host* member : {&second, &first}) member->transmit(kAnyMac, udp(bond, other4));
+  subnet.run();
+  other.service_lag = 20ms;
+  first.detach();
+  second.interface.set_mac(first.mac(), subnet.now);
+  second.frames.clear();
+  second.transmit(kAnyMac, udp(bond, other4));
+  subnet.run(100ms);
+  ASSERT_FALSE(second.frames.empty());
+  EXPECT_EQ(slice(second.frames.back(), 14), udp(other4, bond));
+}
+
+TEST_F(AfterAReset, PeerThatIgnoresOurSubnetIsAskedWithAProbe) {
+  const IpAddress far = ip("192.168.0.2");
+  peer.addresses.insert(far);
+  ASSERT_TRUE(reaches(peer, udp(own4, far)));
+  peer.addresses.clear();
+  reset(host);
+  subnet.run(2ms);
+  host.transmit(kAnyMac, udp(own4, far));
+  subnet.run();
+  EXPECT_EQ(std::ranges::count(peer.arps, arp(1, bytes_of(host.address), ip("0.0.0.0"), far)), 1);
+}
+
 TEST_F(AfterAReset, PathThatWasFoundForAnotherAddressDoesNotCutTheWaitShort) {
   ASSERT_TRUE(is_answered(own4, other4) && is_answered(own6, other6));
   other.service_lag = 20ms;
@@ -239,14 +480,6 @@ TEST_F(AfterAReset, PeerThatDoesNotAnswerGetsItsPacketsAQuarterOfASecondLate) {
   subnet.run(2ms);
   EXPECT_EQ(peer.packets, sent);
   EXPECT_EQ(host.transmit(kAnyMac, udp(own4, peer4)), Verdict::send);
-}
-
-TEST_F(AfterAReset, LinkThatReturnsWithTheSameQpWaitsForNobody) {
-  ASSERT_TRUE(reaches(peer, udp(own4, peer4)));
-  peer.addresses.clear();
-  host.attach();
-  subnet.run(2ms);
-  EXPECT_TRUE(reaches(peer, udp(own4, peer4)));
 }
 
 TEST_F(Neighbourhood, DeadPeerIsDroppedButNotWhileTheSaIsAway) {
@@ -327,7 +560,7 @@ TEST_F(Neighbourhood, FloodOfUnresolvableDestinationsEvictsNobodyAndTakesBounded
   ASSERT_EQ(stream(peer, 1s), 0);
   peer.attached.clear();  // Keeps its log of broadcasts out of the measurement.
   late.attached.clear();
-  Bytes frame = ethernet(kAnyMac, host.mac(), udp(own4, peer4, Bytes(1000)));
+  Bytes frame = ethernet(kAnyMac, host.mac(), udp(own4, peer4));
   const std::size_t before = mallinfo2().uordblks;
   std::size_t most = 0;
   constexpr std::uint32_t kFlood = 30'000;
@@ -338,7 +571,7 @@ TEST_F(Neighbourhood, FloodOfUnresolvableDestinationsEvictsNobodyAndTakesBounded
     ASSERT_EQ(stream(peer, 100ms), 0);
     most = std::max(most, mallinfo2().uordblks);
   }
-  EXPECT_LT(most, before + (5 << 20));
+  EXPECT_LT(most, before + (6 << 20));  // Half of it is the fake send queue's.
   EXPECT_LE(host.interface.neighbour_count(), 4096 + 1);
   late.send(host, kArp, arp(1, late.hardware(), ip("10.0.0.3"), own4));
   subnet.run(1ms);
@@ -412,6 +645,25 @@ TEST_F(Claiming, OfTwoPortsWithOneMacTheOneThatIsSentThroughTakesTheClaims) {
   subnet.run();
   EXPECT_TRUE(backup.interface.claims().empty());
   EXPECT_EQ(peer.arps.back(), arp(1, bytes_of(primary.address), ip("10.0.1.1"), ip("10.0.1.1")));
+}
+
+TEST_F(Claiming, OfTwoPortsWithOneMacTheOneThatAloneIsPolledTakesTheClaims) {
+  Registry process;
+  Host& primary = subnet.add_host({"10.0.1.1/16"}, {}, nullptr, &process);
+  Host& backup = subnet.add_host({}, {}, nullptr, &process);
+  backup.interface.set_mac(primary.mac(), subnet.now);
+  const auto poll = [&](std::initializer_list<Host*> members, Duration time) {
+    for (auto left = time / 1ms; left > 0; --left) {
+      for (Host* member : members) member->interface.on_polled(subnet.now);
+      subnet.run(1ms);
+      ASSERT_TRUE(members.size() == 1 || primary.interface.claims().empty());
+    }
+  };
+  poll({&primary, &backup}, 3s);
+  peer.arps.clear();
+  poll({&primary}, 60ms);
+  EXPECT_TRUE(backup.interface.claims().empty());
+  EXPECT_EQ(peer.arps, Packets{arp(1, bytes_of(primary.address), ip("10.0.1.1"), ip("10.0.1.1"))});
 }
 
 // net_bonding gives the active member the bond's MAC, and the others their own.

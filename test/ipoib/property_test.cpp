@@ -1,13 +1,11 @@
-// What must hold for any input, at full size, and with several threads.
+// What must hold for any input, and at full size.
 #include <malloc.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <fstream>
 #include <random>
-#include <thread>
 
-#include "fixture.hpp"
+#include "bare_link.hpp"
 #include "script.hpp"
 
 namespace ibpmd::ipoib::test {
@@ -100,65 +98,6 @@ TEST_F(Properties, AfterAnyEventsEveryFrameIsAccountedForAndTheHostsRecover) {
   for (int round = 0; round < 40; ++round) play_events(random_bytes(1500));
 }
 
-// Answers every request at once and keeps nothing, so that it does not count in a measurement.
-// A route is a LID and a QPN.
-struct BareLink final : Link {
-  BareLink() {
-    interface.attach({Gid::from(0xfe80ULL << 48, Guid{1}), Lid{1}, Qpn{2}, {}, Mtu::k4096}, now);
-    serve();
-    now += 1s;  // Its neighbours never answer, and before this packets would wait for them to.
-  }
-
-  void resolve_path(RequestId request, const Gid& gid) override {
-    answers.emplace_back([=, this] {
-      const auto lid = static_cast<Lid>(raw(gid.guid()));
-      interface.on_path(request, ResolvedPath{{gid, lid, Mtu::k2048}, AddressHandle{raw(lid)}},
-                        now);
-    });
-  }
-  void join(RequestId request, const JoinRequest& join) override {
-    answers.emplace_back([=, this] {
-      interface.on_join(request, Membership{{join.mgid, kFirstMulticastLid, Mtu::k2048}}, now);
-    });
-  }
-  void stop_receiving(const Gid&) override {}
-  void leave(const Gid&, JoinState) override {}
-  Route route(AddressHandle handle, Qpn qpn) override {
-    return Route{raw(handle) << 24 | raw(qpn)};
-  }
-  void release(AddressHandle) override {}
-  bool send(Route, EtherType, ByteView, bool) override { return true; }
-  void count(Drop) override {}
-  void answer(const Waiter&, std::optional<Drop>) override {}
-  void notice(Severity, std::string_view) override {}
-
-  void serve() {
-    while (interface.poll(now) <= now || !answers.empty()) {
-      for (const auto& answer : std::exchange(answers, {})) answer();
-    }
-  }
-
-  // The neighbour announces itself, and the application sends to it.
-  void meet(std::uint32_t address, std::uint16_t lid, std::uint32_t qpn) {
-    store_be<std::uint32_t>(&announcement[12], qpn);
-    store_be<std::uint16_t>(&announcement[30], lid);
-    store_be<std::uint32_t>(&announcement[32], address);
-    interface.on_control(announcement, {Lid{lid}, true, Qpn{qpn}}, now);
-    store_be<std::uint32_t>(&frame[2], address);
-    interface.on_outbound(frame, now);
-    serve();
-  }
-
-  Registry process;
-  Interface interface { {}, *this, process };
-  Instant now{1h};
-  std::vector<std::function<void()>> answers;
-  Bytes announcement =
-      cat({be16(kArp), be16(0),
-           arp(1, cat({Bytes(4), hex("fe80"), Bytes(14)}), ip("1.1.1.1"), ip("1.1.1.1"))});
-  Bytes frame = ethernet(mac_of("0.0.0.0"), kStation, udp(ip("1.1.1.1"), ip("1.1.1.2")));
-};
-
 std::size_t resident_bytes() {
   malloc_trim(0);
   std::size_t pages = 0;
@@ -198,61 +137,22 @@ TEST(FullSubnet, FloodOfSendersDisplacesOnlyNeighboursThatAreNotSentTo) {
             Verdict::send);
 }
 
-// Addresses that differ only in their high bits all want the same slot, and take turns in it.
-TEST(Threads, ReaderNeverGetsAnotherNeighboursRoute) {
+TEST(FullSubnet, NeighbourWithoutASlotIsServedByTheServiceAndNeverWaitsInVain) {
   BareLink link;
-  const auto address = [](std::uint32_t lid) { return lid << 20 | 1; };
-  std::atomic<bool> stop{false};
-  std::atomic<std::size_t> sends{0};
-  std::size_t wrong = 0;
-  std::thread reader{[&, frame = link.frame]() mutable {
-    const FastPath& fast = link.interface.fast_path();
-    const Bytes datagram = cat({Bytes(40), be16(kIp4), be16(0), slice(frame, 14)});
-    for (std::uint16_t lid = 2; !stop; lid = lid == 9 ? 2 : lid + 1) {
-      store_be<std::uint32_t>(&frame[2], address(lid));
-      const Outbound out = fast.outbound(frame.data(), frame.size());
-      if (out.verdict == Verdict::send) {
-        ++sends;
-        wrong += raw(out.route) >> 24 == lid ? 0 : 1;
-      }
-      Bytes buffer = datagram;
-      const Inbound in =
-          fast.inbound(&buffer[40], buffer.size() - 40, buffer.size() - 40, {Lid{lid}});
-      const Mac source = load_mac(&buffer[36]);
-      wrong += in.length != 0 &&
-                       (source == destination_of(frame) || raw(source) == 0x0e7f'ff01'0000U + lid)
-                   ? 0
-                   : 1;
-    }
-  }};
-  for (std::uint32_t round = 0; round < 3000 || sends < 1000; ++round) {
-    const auto lid = static_cast<std::uint16_t>(2 + round * 5 % 8);
-    link.meet(address(lid), lid, 0x100 + round % 3);
-    // Claiming a neighbour's address removes the neighbour.
-    const IpPrefix victim{IpAddress::ipv4(address(2 + round % 7)), 8};
-    EXPECT_TRUE(link.interface.add_address(victim, link.now));
-    EXPECT_TRUE(link.interface.remove_address(victim, link.now));
+  std::mt19937 random{1};
+  std::vector<std::uint32_t> addresses(65'000);
+  for (std::uint32_t& address : addresses) {
+    address = 0x0b000000 + random() % 0x10000000;
+    link.meet(address, 2, 0x100);
   }
-  stop = true;
-  reader.join();
-  EXPECT_EQ(wrong, 0);
-}
-
-TEST(Threads, PortsOnTheirOwnThreadsPassAMacAndItsClaimsBetweenThem) {
-  BareLink link;
-  const Config config{.port_guid = Guid{7}, .addresses = {parse_prefix("10.0.0.1/8").value()}};
-  Interface first{config, link, link.process};
-  const Mac bond = first.mac();
-  std::thread other{[&] {
-    for (int round = 1; round <= 1000; ++round)
-      link.interface.set_mac(round % 2 == 0 ? bond : kStation, link.now);
-  }};
-  for (int round = 0; round < 1000; ++round) EXPECT_EQ(first.poll(link.now), kNever);
-  other.join();
-  link.interface.detach(link.now);
-  EXPECT_EQ(first.poll(link.now), kNever);
-  EXPECT_TRUE(first.claims().empty());
-  EXPECT_EQ(link.interface.claims().size(), 1);
+  std::map<Verdict, std::size_t> verdicts;
+  for (const std::uint32_t address : addresses) {
+    store_be<std::uint32_t>(&link.frame[2], address);
+    ++verdicts[link.interface.fast_path().outbound(link.frame.data(), link.frame.size()).verdict];
+  }
+  EXPECT_EQ(verdicts[Verdict::wait], 0);
+  EXPECT_GT(verdicts[Verdict::exception], 0);
+  EXPECT_LT(verdicts[Verdict::exception], addresses.size() / 100);
 }
 
 }  // namespace

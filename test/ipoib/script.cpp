@@ -78,6 +78,7 @@ class Script {
                                        : Bytes(type == 134 ? 8 : 0);
       const Bytes option = kind == 6 ? nd_option(type >= kNa ? 2 : 1, hardware) : Bytes{};
       made = ip_packet(from, to, 58, cat({{type, 0, 0, 0, byte(), 0, 0, 0}, body, option, extra}));
+      if (flag(5) != 0) made = with_extension(made, flag(4) != 0 ? 43 : 60, 1 + below(12));
     }
     const std::size_t damage = below(16);
     if (damage == 1) made.resize(below(made.size()));
@@ -120,7 +121,7 @@ void play_mishap(Script& script, Subnet& subnet, Host& host, LinuxPeer& peer) {
   const std::uint8_t detail = script.byte();
   const bool on = detail % 2 != 0;
   Interface& interface = host.interface;
-  switch (script.below(14)) {
+  switch (script.below(15)) {
     case 0:
       subnet.sa_up = on;
       subnet.sa_delay = detail * 4ms;
@@ -162,6 +163,8 @@ void play_mishap(Script& script, Subnet& subnet, Host& host, LinuxPeer& peer) {
       if (on) subnet.ports.erase(peer.address.gid);
       subnet.path_mtus[peer.address.gid] = static_cast<Mtu>(detail / 2 % 7);
       return;
+    case 13:
+      return on ? interface.on_arrivals_lost(subnet.now) : interface.on_polled(subnet.now);
     default:
       const IpPrefix prefix{script.address(on), 24};
       if (!interface.remove_address(prefix, subnet.now)) {
@@ -201,9 +204,10 @@ void play_events(ByteView input) {
   Registry process;
   const std::array hosts{&subnet.add_host({"10.0.0.1/24", "fd00::1/64"},
                                           {.gateways = {ip("10.0.0.2")}}, nullptr, &process),
-                         &subnet.add_host({}, {.leave_groups = true}, nullptr, &process)};
+                         &subnet.add_host({}, {}, nullptr, &process)};
   const std::array peers{&subnet.add_linux({"10.0.0.2", "fd00::2"}),
                          &subnet.add_linux({"10.0.0.3", "fd00::3"})};
+  hosts[1]->has_port_alone = true;
   std::array<std::size_t, 2> offered{};
   for (Script script{input}; !script.ended();) {
     const std::uint8_t choice = script.byte();

@@ -25,7 +25,7 @@ class Backlog {
                                             context.backlog_bytes + cost > kMaxBytes / share;
     if (full) return context.drop(datagram, Drop::backlog_full);
     waiting_.push_back({Bytes(datagram.payload.begin(), datagram.payload.end()),
-                        context.now + kLongestWait, datagram.type, datagram.own, datagram.waiter});
+                        context.ran + kLongestWait, datagram.type, datagram.own, datagram.waiter});
     context.backlog_bytes += cost;
     context.waiters += datagram.waiter ? 1 : 0;
   }
@@ -37,7 +37,7 @@ class Backlog {
   }
 
   // Drops those whose time is up at `when`; by default, all.
-  void drop(Context& context, Drop reason, Instant when = kNever) {
+  void drop(Context& context, Drop reason, Duration when = Duration::max()) {
     while (!empty() && waiting_.front().deadline <= when) {
       context.drop(waiting_.front().datagram(), reason);
       pop(context);
@@ -50,7 +50,7 @@ class Backlog {
  private:
   struct Waiting {
     Bytes payload;
-    Instant deadline;
+    Duration deadline;  // By Context::ran.
     EtherType type;
     bool own;
     std::optional<Waiter> waiter;

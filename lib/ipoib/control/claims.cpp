@@ -12,6 +12,10 @@ namespace {
 constexpr std::array<Duration, 5> kAnnouncementWaits{100ms, 300ms, 600ms, 1s, 2s};
 // An address that the application has not mentioned for this long may be another host's by now.
 constexpr Duration kClaimLife = 1h;
+// How many claims on either side of a neighbour's address it is told of by unicast.
+constexpr unsigned kNearClaims = 8;
+// Keeps the partition's lock out of most steps.
+constexpr Duration kNotingInterval = 5ms;
 
 // Not from the GUID or the MAC as they are: the kernel and the application make theirs from those.
 IpAddress own_link_local(const Config& config) {
@@ -20,6 +24,10 @@ IpAddress own_link_local(const Config& config) {
   store_be<std::uint64_t>(
       &address.bytes[8], hash_words(0, raw(default_mac(config.port_guid, config.pkey, config.id))));
   return address;
+}
+
+EtherType announcement_type(const IpAddress& address) {
+  return address.is_ipv4() ? EtherType::arp : EtherType::ipv6;
 }
 
 }  // namespace
@@ -41,7 +49,7 @@ Claims::~Claims() { context_.partition->remove_port(port_); }
 
 void Claims::set_mac(Mac mac) {
   mac_ = mac;
-  context_.partition->set_mac(port_, mac);
+  context_.partition->set_mac(port_, mac, context_.now);
   sync();
   has_stations_ = std::ranges::any_of(held_, [&](const auto& entry) {
     return !entry.second.is_answered() && entry.second.mac != mac;
@@ -61,11 +69,20 @@ void Claims::note_station(Mac mac) {
   update_receiver();
 }
 
-// A bond that falls back to its primary member sets no MAC, as both members have the bond's.
+// A bond that falls back to its primary member sets no MAC, as both members have the bond's. Only
+// its bursts show which member it uses.
 void Claims::note_sending() {
-  if (context_.now < next_take_over_) return;
-  next_take_over_ = context_.now + 1s;
-  context_.partition->take_over(port_);
+  if (!context_.is_up() || context_.now - sending_noted_ < kNotingInterval) return;
+  sending_noted_ = context_.now;
+  context_.partition->take_over(port_, context_.now);
+  sync();
+}
+
+void Claims::note_polled() {
+  if (!context_.is_up() || context_.now - poll_noted_ < kNotingInterval) return;
+  poll_noted_ = context_.now;
+  context_.partition->note_polled(port_, context_.now);
+  context_.partition->take_over(port_, context_.now);
   sync();
 }
 
@@ -85,10 +102,15 @@ void Claims::sync() {
     const IpAddress address = (at++)->first;
     if (!wanted.contains(address)) let_go(address);
   }
+  bool taken_over = false;
   for (const auto& [address, claim] : wanted) {
-    if (!held_.contains(address)) start_announcing(address);
+    if (!held_.contains(address)) {
+      start_announcing(address);
+      taken_over = true;
+    }
     hold(address, claim);
   }
+  if (taken_over && context_.is_up()) neighbours_.confirm_all();
 }
 
 void Claims::hold(const IpAddress& address, const Claim& claim) {
@@ -205,23 +227,45 @@ void Claims::announce_all() {
   if (!nearest(IpAddress::ipv4(0))) start_announcing(IpAddress::ipv4(0));
 }
 
-void Claims::announce(const IpAddress& address) {
+// `to` matters only for IPv6.
+Bytes Claims::announcement(const IpAddress& address, const IpAddress& to) const {
   const LinkAddress own = context_.own_address();
-  const Claim* const claim = find(address);
-  std::optional<IpAddress> target;
-  if (claim && is_live(*claim)) target = address;
-  // With no address to announce, a probe still tells peers where to send their replies.
-  if (address.is_unspecified()) target = neighbours_.any_wanted_ipv4();
-  if (!target) return;
   if (address.is_ipv4()) {
-    const auto arp = IpoibArp{ArpOperation::request, own, address, {}, *target}.to_bytes();
+    const auto arp = IpoibArp{ArpOperation::request, own, address, {}, address}.to_bytes();
+    return {arp.begin(), arp.end()};
+  }
+  const std::uint8_t flags = kNdOverride | (held_.at(address).router ? kNdRouter : 0);
+  return make_nd(NdType::advertisement, flags, address, to, address, own);
+}
+
+void Claims::announce(const IpAddress& address) {
+  if (const Claim* const claim = find(address); claim && is_live(*claim)) {
+    const IpAddress everyone = address.is_ipv4() ? address : all_nodes(Family::ipv6);
+    groups_.send(everyone, {announcement_type(address), announcement(address, everyone), true});
+  } else if (address.is_unspecified()) {
+    // With no address to announce, a probe still tells peers where to send their replies.
+    const std::optional<IpAddress> target = neighbours_.any_wanted_ipv4();
+    if (!target) return;
+    const auto arp =
+        IpoibArp{ArpOperation::request, context_.own_address(), address, {}, *target}.to_bytes();
     groups_.send(address, {EtherType::arp, arp, true});
-  } else {
-    const IpAddress everyone = all_nodes(Family::ipv6);
-    const Bytes packet =
-        make_nd(NdType::advertisement, kNdOverride | (claim->router ? kNdRouter : 0), address,
-                everyone, address, own);
-    groups_.send(everyone, {EtherType::ipv6, packet, true});
+  }
+}
+
+void Claims::announce_to(const IpAddress& neighbour, Route route, const IpAddress& except) {
+  auto first = held_.lower_bound(neighbour);
+  auto last = first;
+  for (unsigned count = 0; count < kNearClaims; ++count) {
+    if (first != held_.begin()) --first;
+    if (last != held_.end()) ++last;
+  }
+  for (; first != last; ++first) {
+    const auto& [address, claim] = *first;
+    if (address == except || address.family() != neighbour.family() || !is_live(claim)) continue;
+    const Bytes packet = announcement(address, neighbour);
+    if (!context_.transmit({announcement_type(address), packet, true}, route, context_.link_mtu)) {
+      return;
+    }
   }
 }
 

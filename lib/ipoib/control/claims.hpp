@@ -29,6 +29,8 @@ class Claims {
   void note_station(Mac mac);
   // The application sends through this port.
   void note_sending();
+  // The application receives through this port.
+  void note_polled();
   // `router` is absent when the message does not say.
   void claim(const IpAddress& address, Mac mac, std::optional<bool> router);
   // Another host says that it has the address. Returns whether to believe it.
@@ -39,6 +41,8 @@ class Claims {
   [[nodiscard]] IpAddress source_for(const IpAddress& target, unsigned attempt);
 
   void announce_all();
+  // Tells one neighbour of the claims nearest to its address, other than `except`.
+  void announce_to(const IpAddress& neighbour, Route route, const IpAddress& except);
   [[nodiscard]] Instant poll();
   [[nodiscard]] std::vector<ClaimInfo> list() const;
 
@@ -49,6 +53,7 @@ class Claims {
   void update_receiver();
   void start_announcing(const IpAddress& address);
   void announce(const IpAddress& address);
+  [[nodiscard]] Bytes announcement(const IpAddress& address, const IpAddress& to) const;
   [[nodiscard]] bool is_live(const Claim& claim) const;
   [[nodiscard]] std::optional<IpAddress> nearest(const IpAddress& target) const;
 
@@ -59,7 +64,8 @@ class Claims {
   Partition::Port& port_;
   std::uint64_t version_ = 0;
   std::map<IpAddress, Claim> held_;
-  Instant next_take_over_;
+  Instant sending_noted_;
+  Instant poll_noted_;
   bool promiscuous_ = false;
   bool has_stations_ = false;  // Other MACs than ours are behind the port.
   std::map<IpAddress, unsigned> announcements_sent_;

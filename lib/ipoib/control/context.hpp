@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "ibpmd/base/backoff.hpp"
-#include "ibpmd/ipoib/fast/fast_path.hpp"
+#include "ibpmd/ipoib/fast/tables.hpp"
 #include "ibpmd/ipoib/partition.hpp"
 
 namespace ibpmd::ipoib {
@@ -36,7 +36,7 @@ struct Context {
       : config{configuration},
         link{beneath},
         partition{registry.partition(config.pkey)},
-        fast{std::make_unique<FastPath>(config, *partition)},
+        fast{std::make_unique<Tables>(config, *partition)},
         jitter{raw(default_mac(config.port_guid, config.pkey, config.id))} {}
 
   [[nodiscard]] RequestId new_request() noexcept { return RequestId{++requests}; }
@@ -81,14 +81,16 @@ struct Context {
   Config config;
   Link& link;
   const std::shared_ptr<Partition> partition;
-  const std::unique_ptr<FastPath> fast;
+  const std::unique_ptr<Tables> fast;
   Jitter jitter;
   Instant now;
+  Duration ran{};         // Without the time in which the process was paused.
   Attachment attachment;  // The latest, also after a detach.
   bool attached = false;
-  std::uint32_t link_mtu = 0;  // Zero while the link is down.
-  bool congested = false;      // A send was refused since this poll began.
-  bool sa_away = false;        // The last request to end had no answer.
+  std::uint32_t link_mtu = 0;      // Zero while the link is down.
+  bool congested = false;          // A send was refused since this poll began.
+  bool sa_away = false;            // The last request to end had no answer.
+  bool missed_broadcasts = false;  // The broadcast group was lost, and has been joined again.
   std::size_t backlog_bytes = 0;
   std::size_t waiters = 0;
   std::uint64_t requests = 0;

@@ -10,7 +10,7 @@ void Translator::from_application(ByteView frame) {
 }
 
 void Translator::find_route(const Waiter& waiter, const std::uint8_t* head, std::uint32_t length) {
-  if (context_.is_up()) claims_.note_sending();
+  claims_.note_sending();
   if (context_.fast->outbound(head, length).verdict != Outbound::Verdict::wait) {
     return context_.link.answer(waiter, std::nullopt);
   }
@@ -36,7 +36,8 @@ std::optional<Drop> Translator::send_frame(ByteView frame) {
   claims_.note_sending();
   if (header.destination == claims_.mac()) return Drop::reflected;
   if (type == EtherType::arp) return send_arp(header, payload);
-  return packet.is_nd() ? send_nd(header, packet) : send_ip(header, packet);
+  const IpPacket inner = packet.past_extensions();
+  return inner.is_nd() ? send_nd(header, inner) : send_ip(header, packet);
 }
 
 // Whether a frame from this MAC is one that came from this partition. A random MAC may well start
@@ -50,11 +51,13 @@ bool Translator::is_made_up(Mac mac, const IpAddress& sender) const {
          (mac == partition.mac_of(sender) && !partition.is_known_elsewhere(mac));
 }
 
+// It must choose as the fast path does, or a queue would wait for a route that it never looks at.
 Neighbour* Translator::look_up(Mac mac, IpAddress& next_hop) {
-  if (Neighbour* const neighbour = neighbours_.find(mac)) return neighbour;
   if (is_stranger(mac, context_.config.pkey)) {
-    return neighbours_.find(context_.fast->peer_at(next_hop.family(), static_cast<Lid>(raw(mac))));
+    const Mac peer = context_.fast->peer_at(next_hop.family(), static_cast<Lid>(raw(mac)));
+    if (peer != kNoMac) mac = peer;
   }
+  if (Neighbour* const neighbour = neighbours_.find(mac)) return neighbour;
   next_hop = context_.partition->address_of(mac).value_or(next_hop);
   return neighbours_.find(next_hop);
 }
@@ -158,10 +161,10 @@ std::optional<Drop> Translator::send_ip(Header header, const IpPacket& packet,
                                         const std::optional<Waiter>& waiter) {
   IpAddress next_hop = context_.fast->next_hop(packet);
   const bool unicast = !is_multicast(header.destination);
-  const bool names_neighbour = unicast && (neighbours_.find(header.destination) ||
-                                           context_.partition->address_of(header.destination));
-  const bool to_group = !unicast || (!names_neighbour && context_.fast->is_for_group(packet));
-  Neighbour* const neighbour = to_group ? nullptr : look_up(header.destination, next_hop);
+  Neighbour* const neighbour = unicast ? look_up(header.destination, next_hop) : nullptr;
+  const bool to_group =
+      !unicast || (!neighbour && !context_.partition->address_of(header.destination) &&
+                   context_.fast->is_for_group(packet));
   if (to_group && is_made_up(header.source, packet.source())) return Drop::reflected;
 
   Datagram datagram{packet.type(), waiter ? ByteView{} : packet.bytes(), false, waiter};

@@ -10,10 +10,18 @@ void Translator::from_fabric(ByteView datagram, Arrival arrival) {
   const ByteView payload = datagram.subspan(kIpoibHeaderSize);
   if (type == EtherType::arp) return on_arp(payload, arrival.slid);
   IpPacket packet;
-  if (packet.parse(type, payload.data(), payload.size()) || !packet.is_nd()) return;
+  if (packet.parse(type, payload.data(), payload.size())) return;
+  packet = packet.past_extensions();
+  if (!packet.is_nd()) return;
   if (const auto message = NdMessage::parse(packet, Medium::infiniband)) {
     on_nd(*message, arrival.slid);
   }
+}
+
+void Translator::note_announcement(const IpAddress& address,
+                                   const std::optional<LinkAddress>& from) {
+  const Neighbour* const known = neighbours_.find(address);
+  groups_.recheck_all(from && known && known->peer && known->link_address() != *from);
 }
 
 // This also tells the echo of our own multicast. LID and QPN would not: virtual functions can have
@@ -35,7 +43,7 @@ void Translator::on_arp(ByteView payload, Lid slid) {
   if (!arp || !is_peer(arp->sender_hardware)) return;
   const LinkAddress& peer = arp->sender_hardware;
   const LinkAddress own = context_.own_address();
-  if (arp->sender == arp->target) groups_.recheck_all();
+  if (arp->sender == arp->target) note_announcement(arp->sender, peer);
   const bool is_probe = arp->sender.is_unspecified();
   if (is_probe) {
     neighbours_.learn_stranger(peer, slid);
@@ -64,7 +72,8 @@ void Translator::on_nd(const NdMessage& message, Lid slid) {
   const auto link_address = message.link_address();
   if (link_address && !is_peer(*link_address)) return;
   const bool is_advertisement = message.type == NdType::advertisement;
-  if (is_advertisement && (message.flags & kNdSolicited) == 0) groups_.recheck_all();
+  if (is_advertisement && (message.flags & kNdSolicited) == 0)
+    note_announcement(subject, link_address);
   const bool is_hearsay = message.type == NdType::redirect;
   Neighbour* const known = neighbours_.find(subject);
   const bool heard_before = known && known->peer;
@@ -98,9 +107,12 @@ void Translator::on_nd(const NdMessage& message, Lid slid) {
   }
 }
 
-void Translator::solicit(const IpAddress& target, std::optional<Route> route, unsigned attempt) {
+void Translator::solicit(const Neighbours::Solicitation& solicitation) {
+  const auto& [target, route, attempt, announces] = solicitation;
   const LinkAddress own = context_.own_address();
   const IpAddress source = claims_.source_for(target, attempt);
+  // These arrive first, so its answer shows that it has read them too.
+  if (announces && route) claims_.announce_to(target, *route, source);
   IpAddress group = target;
   Bytes packet;
   if (target.is_ipv4()) {

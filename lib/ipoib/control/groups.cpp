@@ -12,6 +12,11 @@ constexpr Duration kSettleTime = 50ms;
 // After a port event the kernel's IPoIB leaves its groups, perhaps just after we joined them.
 constexpr std::array<Duration, 2> kEarlyRejoins{3s, 1s};
 
+// A send-only membership ends without notice when the last listener leaves, so it is asked for
+// again as often as these allow.
+constexpr Duration kShortestSendOnlyPeriod = 2s;
+constexpr Duration kPeriodForEachSendOnly = 62500us;
+
 }  // namespace
 
 std::optional<Drop> Groups::Group::refusal() const noexcept {
@@ -38,6 +43,8 @@ void Groups::listen(const IpAddress& address) {
   Group& group = find_or_add(address);
   if (group.listeners++ > 0) return;
   ++listened_;
+  untried_.erase(group.mgid);
+  absent_.cancel(group.mgid);
   context_.fast->set_subscribed(group.mgid, true);
   if (!group.membership) context_.fast->erase_group(group.mgid);
   abandon_request(group);
@@ -58,11 +65,11 @@ void Groups::unlisten(const IpAddress& address) {
 }
 
 void Groups::give_up(Group& group, JoinState state) {
-  if ((group.states_held & raw(state)) == 0) return;
+  if ((group.states_asked & raw(state)) == 0) return;
+  group.states_asked &= ~raw(state);
   group.states_held &= ~raw(state);
   if (state == JoinState::full) context_.link.stop_receiving(group.mgid);
-  // The port has one membership for all of its users, so leaving would take it from the others.
-  if (context_.config.leave_groups) context_.link.leave(group.mgid, state);
+  context_.link.leave(group.mgid, state);
 }
 
 void Groups::drop_membership(Group& group) {
@@ -80,12 +87,28 @@ void Groups::erase(Group& group) {
   drop_membership(group);
   group.backlog.drop(context_, Drop::no_group);
   joins_due_.cancel(group.mgid);
+  untried_.erase(group.mgid);
+  absent_.cancel(group.mgid);
   groups_.erase(Gid{group.mgid});
+}
+
+bool Groups::make_room_to_send() {
+  if (groups_.size() - listened_ < kMaxSendOnly) return true;
+  const std::optional<Gid> absent = absent_.take_expired(context_.now);
+  if (absent) erase(groups_.at(*absent));
+  return absent.has_value();
+}
+
+Duration Groups::send_only_period() const noexcept {
+  const auto count = static_cast<Duration::rep>(groups_.size() - listened_ - absent_.size());
+  return std::clamp(count * kPeriodForEachSendOnly, kShortestSendOnlyPeriod, kRejoinPeriod);
 }
 
 void Groups::send(const IpAddress& address, const Datagram& datagram) {
   const bool known = groups_.contains(mgid_of(address, context_.config.pkey));
-  if (!known && groups_.size() - listened_ >= kMaxSendOnly) {
+  if (!known && !make_room_to_send()) {
+    // Some of those may prove absent.
+    if (datagram.waiter && !untried_.empty()) return without_room_.push(context_, datagram, false);
     context_.notice(Topic::full, Severity::warning,
                     "cannot send to {}: {} other groups are being sent to", to_string(address),
                     kMaxSendOnly);
@@ -93,13 +116,18 @@ void Groups::send(const IpAddress& address, const Datagram& datagram) {
   }
   Group& group = find_or_add(address);
   group.used = context_.now;
-  if (!known) schedule(group, 0s);
+  if (!known) {
+    untried_.insert(group.mgid);
+    schedule(group, 0s);
+  }
   // The driver's own solicitations are few, and may as well wait for the next try.
   if (const auto reason = group.refusal(); reason && !datagram.own) {
     return context_.drop(datagram, *reason);
   }
   const bool ready = group.membership && context_.now >= group.settled;
   if (ready && group.backlog.empty()) {
+    // Its slots may all have been taken when it was joined.
+    if (datagram.waiter) flush(group);
     if (context_.transmit(datagram, context_.link.route(group.membership->handle, kMulticastQpn),
                           ip_mtu(group.membership->path.mtu))) {
       return;
@@ -114,13 +142,14 @@ void Groups::recheck(const IpAddress& address) {
   if (found != groups_.end() && found->second.listeners == 0) on_trap(found->first);
 }
 
-void Groups::recheck_all() {
-  if (context_.now < next_recheck_) return;
-  next_recheck_ = context_.now + kFirstJoinRetry;
-  for (auto& entry : groups_) {
-    Group& group = entry.second;
+void Groups::recheck_all(bool restarted) {
+  Instant& next = next_recheck_[restarted ? 1 : 0];
+  if (context_.now < next) return;
+  next = context_.now + kFirstJoinRetry;
+  const Duration gap = restarted ? 1s : send_only_period() * 2 / 3;
+  for (const auto& [mgid, group] : groups_) {
     if (group.listeners > 0 || !group.membership || group.request) continue;
-    schedule(group, std::max<Duration>(0s, group.asked + 1s - context_.now));
+    joins_due_.bring_forward(mgid, std::max(context_.now, group.asked + gap));
   }
 }
 
@@ -170,6 +199,7 @@ void Groups::retry_unanswered() {
 }
 
 void Groups::detach() {
+  without_room_.drop(context_, Drop::link_down);
   for (auto at = groups_.begin(); at != groups_.end();) {
     Group& group = (at++)->second;
     group.backlog.drop(context_, Drop::link_down);
@@ -197,6 +227,7 @@ void Groups::on_trap(const Gid& mgid) {
 
 void Groups::ask(Group& group) {
   group.asked = context_.now;
+  group.states_asked |= raw(group.wanted());
   group.request = context_.new_request();
   ++in_flight_;
   requests_.emplace(*group.request, Request{group.mgid, group.wanted()});
@@ -210,6 +241,8 @@ void Groups::on_join(RequestId request, const JoinResult& result) {
   if (found != groups_.end() && found->second.request == request) {
     Group& group = found->second;
     abandon_request(group);
+    untried_.erase(group.mgid);
+    absent_.cancel(group.mgid);
     if (!result) return on_failed(group, result.error());
     if (ip_mtu(result->path.mtu) != 0) return on_joined(group, asked.mapped().state, *result);
     on_failed(group, {Failure::Kind::refused, "the SA's record has no valid MTU"});
@@ -221,6 +254,7 @@ void Groups::on_join(RequestId request, const JoinResult& result) {
   Group unwanted;
   unwanted.mgid = asked.mapped().mgid;
   Group& group = found != groups_.end() ? found->second : unwanted;
+  group.states_asked |= raw(asked.mapped().state);
   group.states_held |= raw(asked.mapped().state);
   if (&group == &unwanted || (asked.mapped().state == JoinState::full && group.listeners == 0)) {
     give_up(group, asked.mapped().state);
@@ -242,6 +276,9 @@ void Groups::on_joined(Group& group, JoinState state, const Membership& membersh
   group.failure.reset();
   group.failures = group.refusals = 0;
   if (is_broadcast) context_.link_mtu = ip_mtu(membership.path.mtu);
+  if (is_broadcast && old && (changed || group.early_rejoins == kEarlyRejoins.size())) {
+    context_.missed_broadcasts = true;
+  }
   if (changed) {
     context_.fast->erase_group(group.mgid);
     if (!old && !is_broadcast) group.settled = context_.now + kSettleTime;
@@ -249,8 +286,8 @@ void Groups::on_joined(Group& group, JoinState state, const Membership& membersh
   }
   if (old) context_.link.release(old->handle);
   // Never later than the period, which is a promise.
-  const Duration delay =
-      group.early_rejoins > 0 ? kEarlyRejoins[--group.early_rejoins] : kRejoinPeriod;
+  Duration delay = group.listeners > 0 ? kRejoinPeriod : send_only_period();
+  if (group.early_rejoins > 0) delay = std::min(delay, kEarlyRejoins[--group.early_rejoins]);
   schedule(group, delay - context_.jitter.below(delay / 4));
 }
 
@@ -273,6 +310,7 @@ void Groups::on_failed(Group& group, const Failure& failure) {
     note_use(group);
     drop_membership(group);
   }
+  if (absent) absent_.set(group.mgid, context_.now);
   if (const auto reason = group.refusal()) {
     group.backlog.drop(context_, *reason);
     context_.fast->refuse_group(group.mgid, *reason);
@@ -287,11 +325,12 @@ void Groups::note_use(Group& group) {
 }
 
 void Groups::tick() {
-  const bool crowded = groups_.size() - listened_ > kMaxSendOnly / 2;
+  without_room_.flush(context_, Route{}, 0);
+  const bool crowded = groups_.size() - listened_ - absent_.size() > kMaxSendOnly / 2;
   for (auto at = groups_.begin(); at != groups_.end();) {
     Group& group = (at++)->second;
     group.backlog.drop(context_, group.membership ? Drop::backlog_full : Drop::no_group,
-                       context_.now);
+                       context_.ran);
     if (group.listeners > 0) continue;
     note_use(group);
     if (crowded && context_.now - group.used > 1s) erase(group);
@@ -311,8 +350,7 @@ Instant Groups::poll() {
     if (!mgid) break;
     Group& group = groups_.at(*mgid);
     note_use(group);
-    // The early rejoins come too soon to judge by.
-    const Duration grace = group.membership ? kRejoinPeriod / 2 : 0s;
+    const Duration grace = group.membership ? kRejoinPeriod : 0s;
     if (group.listeners == 0 && group.used < group.asked && now - group.used > grace) {
       erase(group);
     } else {

@@ -26,8 +26,9 @@ class Groups {
   void send(const IpAddress& address, const Datagram& datagram);
   // A send-only membership ends without notice when the last listener leaves, so ask again.
   void recheck(const IpAddress& address);
-  // A host has come back, and may be the listener whose absence ended one of them.
-  void recheck_all();
+  // A host has announced itself, and may be the listener whose absence ended one of them.
+  // `restarted`: its link address has changed. Other announcements may come without end.
+  void recheck_all(bool restarted);
 
   // Asks for every group soon, and twice more after that.
   void rejoin_all();
@@ -48,7 +49,8 @@ class Groups {
     IpAddress address;
     unsigned listeners = 0;
     std::optional<Membership> membership;
-    std::uint8_t states_held = 0;  // JoinState bits that the SA has granted.
+    std::uint8_t states_asked = 0;  // JoinState bits that have not been given up.
+    std::uint8_t states_held = 0;   // Those of them that the SA has granted.
     std::optional<RequestId> request;
     std::optional<Failure::Kind> failure;  // Of the last request.
     unsigned failures = 0;
@@ -71,6 +73,8 @@ class Groups {
   };
 
   Group& find_or_add(const IpAddress& address);
+  [[nodiscard]] bool make_room_to_send();
+  [[nodiscard]] Duration send_only_period() const noexcept;
   void erase(Group& group);
   void schedule(Group& group, Duration delay);
   void ask(Group& group);
@@ -89,8 +93,11 @@ class Groups {
   std::size_t listened_ = 0;
   std::map<RequestId, Request> requests_;  // Abandoned ones too.
   std::size_t in_flight_ = 0;
-  Instant broadcast_due_ = kNever;  // Apart, so that it never waits behind other groups.
-  Instant next_recheck_;
+  Instant broadcast_due_ = kNever;         // Apart, so that it never waits behind other groups.
+  std::array<Instant, 2> next_recheck_{};  // By `restarted`.
+  std::set<Gid> untried_;                  // Send-only groups that have had no result yet.
+  Timers<Gid> absent_;                     // Those that do not exist, by when that was found.
+  Backlog without_room_;                   // Queues that ask again at the next tick.
   Timers<Gid> joins_due_;
   Timers<Gid> flushes_due_;
 };

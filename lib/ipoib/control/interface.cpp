@@ -3,24 +3,28 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "ibpmd/base/stopwatch.hpp"
 #include "ibpmd/ipoib/control/translator.hpp"
 
 namespace ibpmd::ipoib {
 
 struct Interface::Parts {
+  static constexpr Duration kPause = 500ms;
+
   Parts(const Config& config, Link& link, Registry& registry)
       : context{config, link, registry},
         groups{context},
-        neighbours{context,
-                   [this](const IpAddress& target, std::optional<Route> route, unsigned attempt) {
-                     translator.solicit(target, route, attempt);
-                   }},
+        neighbours{context, [this](const auto& solicitation) { translator.solicit(solicitation); }},
         claims{context, groups, neighbours},
         translator{context, groups, neighbours, claims} {}
 
   // Every call that gives the time starts here.
   Parts& at(Instant now) {
+    const bool was_paused = context.attached && now - context.now > kPause;
     context.now = now;
+    context.ran = stopwatch.read(now);
+    // Not every adapter counts what it dropped meanwhile.
+    if (was_paused) neighbours.on_arrivals_lost();
     claims.sync();
     return *this;
   }
@@ -31,6 +35,7 @@ struct Interface::Parts {
     context.fast->set_link_up(context.is_up());
     // Also when only the MTU has changed, as every route has it built in.
     neighbours.detach();
+    if (context.is_up()) neighbours.confirm_all();
     claims.on_link_change();
   }
 
@@ -56,6 +61,7 @@ struct Interface::Parts {
   bool all_multicast = false;
   std::vector<IpAddress> guessed_groups;
   Instant next_tick;
+  Stopwatch stopwatch;
 };
 
 Interface::Interface(const Config& config, Link& link, Registry& registry)
@@ -155,9 +161,7 @@ const Config& Interface::config() const noexcept { return parts_->context.config
 void Interface::attach(const Attachment& attachment, Instant now) {
   detach(now);
   Context& context = parts_->context;
-  const LinkAddress old_address = context.own_address();
   context.attachment = attachment;
-  if (context.own_address() != old_address) parts_->neighbours.on_new_own_address();
   context.attached = true;
   context.fast->set_attachment(attachment);
   parts_->groups.rejoin_all();
@@ -179,8 +183,14 @@ void Interface::on_subnet_change(Lid lid, Instant now) {
   if (!parts.context.attached) return;
   parts.groups.rejoin_all();
   parts.neighbours.paths().refresh_all();
-  if (std::exchange(parts.context.attachment.lid, lid) != lid) parts.claims.announce_all();
+  if (std::exchange(parts.context.attachment.lid, lid) == lid) return;
+  parts.neighbours.confirm_all();
+  parts.claims.announce_all();
 }
+
+void Interface::on_arrivals_lost(Instant now) { parts_->at(now).neighbours.on_arrivals_lost(); }
+
+void Interface::on_polled(Instant now) { parts_->at(now).claims.note_polled(); }
 
 void Interface::on_trap(Trap trap, const Gid& gid, Instant now) {
   Parts& parts = parts_->at(now);
@@ -212,6 +222,7 @@ void Interface::on_path(RequestId request, const PathResult& result, Instant now
 void Interface::on_join(RequestId request, const JoinResult& result, Instant now) {
   parts_->at(now).groups.on_join(request, result);
   parts_->update_link();
+  if (std::exchange(parts_->context.missed_broadcasts, false)) parts_->neighbours.check_all();
   parts_->note_result(result);
 }
 
@@ -237,8 +248,8 @@ Mac Interface::mac() const noexcept { return parts_->claims.mac(); }
 
 std::size_t Interface::neighbour_count() const noexcept { return parts_->neighbours.size(); }
 
-std::vector<NeighbourInfo> Interface::neighbours(Instant /*now*/) const {
-  return parts_->neighbours.list();
+std::vector<NeighbourInfo> Interface::neighbours(Instant now) const {
+  return parts_->neighbours.list(now);
 }
 
 std::vector<GroupInfo> Interface::groups() const { return parts_->groups.list(); }

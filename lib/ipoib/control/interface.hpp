@@ -19,7 +19,7 @@ namespace ibpmd::ipoib {
 struct NeighbourInfo {
   Mac mac{};
   IpAddress address;         // Unspecified for a sender that is known only by its LID.
-  std::string_view state;    // "resolving", "known" (no path yet), "reachable" or "probing".
+  std::string_view state;    // The name of its Neighbour::State.
   LinkAddress link_address;  // Zero while resolving, like the LID.
   Lid lid{};
   std::uint32_t mtu = 0;    // The path's IP MTU, or 0.
@@ -72,13 +72,17 @@ class Interface {
   // claims. If it is attached already, it detaches first.
   void attach(const Attachment& attachment, Instant now);
   // The port is down or stopped, the P_Key is gone or the adapter is being reset. No handle
-  // survives: routes are withdrawn, handles released, groups given to stop_receiving() (and to
-  // leave(), if that is configured), waiting packets counted and requests forgotten. Neighbours'
+  // survives: routes are withdrawn, handles released, groups given to stop_receiving() and to
+  // leave(), waiting packets counted and requests forgotten. Neighbours'
   // link addresses, claims and the list of wanted groups stay.
   void detach(Instant now);
   // A new or restarted SM, a request to reregister, or a new LID; `lid` is the current one.
   // Routes stay in use while groups and paths are asked for again.
   void on_subnet_change(Lid lid, Instant now);
+  // Datagrams were dropped before on_control() could see them.
+  void on_arrivals_lost(Instant now);
+  // The application has asked the port for packets. Of ports with one MAC, that one has the claims.
+  void on_polled(Instant now);
   // Optional: traps only speed things up.
   void on_trap(Trap trap, const Gid& gid, Instant now);
 

@@ -30,8 +30,12 @@ bool is_arp_or_nd(const Datagram& datagram) {
   IpPacket packet;
   return datagram.type == EtherType::arp ||
          (!packet.parse(datagram.type, datagram.payload.data(), datagram.payload.size()) &&
-          packet.is_nd());
+          packet.past_extensions().is_nd());
 }
+
+// Indexed by Neighbour::State.
+constexpr std::array<std::string_view, 5> kStateNames{"resolving", "known", "confirming",
+                                                      "reachable", "probing"};
 
 }  // namespace
 
@@ -67,6 +71,7 @@ Neighbour* Neighbours::add(const IpAddress& address, Mac stranger) {
   Neighbour& neighbour = table_[*mac];
   neighbour.mac = *mac;
   neighbour.address = address;
+  neighbour.heard = context_.now;
   ++resolving_;
   return &neighbour;
 }
@@ -76,7 +81,7 @@ Neighbour* Neighbours::find_or_resolve(const IpAddress& address) {
   Neighbour* const neighbour = make_room_to_resolve() ? add(address) : nullptr;
   if (neighbour) {
     resolutions_.emplace_back(neighbour->mac, context_.now);
-    start_probing(*neighbour);
+    urgent_due_.set(neighbour->mac, context_.now);
   } else {
     context_.notice(Topic::full, Severity::warning,
                     "cannot resolve {}: {} other addresses have not answered yet",
@@ -117,8 +122,8 @@ void Neighbours::remove(Neighbour& neighbour, Drop reason) {
   context_.fast->erase_neighbour(mac);
   if (auto backlog = backlogs_.extract(mac)) backlog.mapped().drop(context_, reason);
   blocked_.erase(mac);
-  acknowledgements_due_.cancel(mac);
-  stop_probing(neighbour);
+  urgent_due_.cancel(mac);
+  probes_due_.cancel(mac);
   if (!neighbour.peer) --resolving_;
   move_to_lid(neighbour, Lid{});
   leave_peer(neighbour);
@@ -173,7 +178,7 @@ void Neighbours::update(Neighbour& neighbour, const LinkAddress& link_address, L
   if (!neighbour.peer || neighbour.link_address() != link_address) {
     if (neighbour.peer) {
       neighbour.introduced = false;
-      acknowledgements_due_.cancel(neighbour.mac);
+      enter(neighbour, Neighbour::State::known);
     } else {
       --resolving_;
       // It may have had our IP address from an earlier process.
@@ -182,8 +187,7 @@ void Neighbours::update(Neighbour& neighbour, const LinkAddress& link_address, L
     neighbour.qpn = raw(link_address.qpn);
     if (!neighbour.peer || neighbour.peer->first != link_address.gid) {
       // The old route must be gone before its handle is.
-      neighbour.published = false;
-      if (neighbour.peer) update_fast_path(neighbour);
+      if (neighbour.peer) withdraw_route(neighbour);
       move_to_lid(neighbour, Lid{});
       leave_peer(neighbour);
       neighbour.peer = &paths_.find_or_add(link_address.gid);
@@ -205,8 +209,8 @@ void Neighbours::confirm(Neighbour& neighbour, Lid lid) {
     peer.stale |= peer.has_path();
   }
   move_to_lid(neighbour, lid);
-  neighbour.sweeps_unheard = 0;
-  stop_probing(neighbour);
+  neighbour.heard = context_.now;
+  if (neighbour.state != Neighbour::State::confirming) enter(neighbour, Neighbour::State::known);
   advance(neighbour);
 }
 
@@ -252,8 +256,10 @@ void Neighbours::on_path_change(Peer& peer, Lid old_dlid) {
   for (Neighbour* at = state.first; at; at = at->at_peer.next) {
     if (!state.has_path()) {
       if (auto backlog = backlogs_.extract(at->mac)) backlog.mapped().drop(context_, Drop::no_path);
-      at->published = false;
-      update_fast_path(*at);
+      withdraw_route(*at);
+      if (at->state != Neighbour::State::probing) enter(*at, Neighbour::State::known);
+      // Its port has gone, so its address may be on another.
+      if (at->wanted) start_probing(*at);
       continue;
     }
     if (at->lid == Lid{} || at->lid == old_dlid) move_to_lid(*at, state.dlid);
@@ -275,46 +281,56 @@ std::uint32_t Neighbours::limit_of(const Neighbour& neighbour) const {
   return std::min(ip_mtu(neighbour.peer->second.mtu), context_.link_mtu);
 }
 
-void Neighbours::update_fast_path(Neighbour& neighbour) {
-  context_.fast->set_neighbour(neighbour.mac, neighbour.address, neighbour.lid,
-                               neighbour.published ? route_of(neighbour) : Route{},
-                               neighbour.published ? limit_of(neighbour) : 0);
+void Neighbours::update_fast_path(const Neighbour& neighbour) {
+  if (!neighbour.has_route()) return withdraw_route(neighbour);
+  context_.fast->set_neighbour(neighbour.mac, neighbour.address, neighbour.lid, route_of(neighbour),
+                               limit_of(neighbour));
+}
+
+void Neighbours::withdraw_route(const Neighbour& neighbour) {
+  context_.fast->set_neighbour(neighbour.mac, neighbour.address, neighbour.lid, Route{}, 0);
 }
 
 void Neighbours::note_acknowledged(const IpAddress& address) {
   Neighbour* const neighbour = find(address);
   if (!neighbour) return;
   neighbour->introduced = true;
-  if (neighbour->outdated) stop_waiting_for(*neighbour);
+  if (!neighbour->outdated) return;
+  neighbour->outdated = false;
+  enter(*neighbour, Neighbour::State::known);
+  advance(*neighbour);
 }
 
-void Neighbours::on_new_own_address() {
+void Neighbours::confirm_all() {
   announced_by_ = context_.now + kAnnouncingTime;
-  for (auto& entry : table_) entry.second.outdated = !entry.second.address.is_unspecified();
-}
-
-void Neighbours::stop_waiting_for(Neighbour& neighbour) {
-  neighbour.outdated = false;
-  acknowledgements_due_.cancel(neighbour.mac);
-  advance(neighbour);
-}
-
-// One that we only overheard does not know us, and could not reply to our LID.
-void Neighbours::introduce(Neighbour& neighbour) {
-  if (!neighbour.wanted || neighbour.address.is_unspecified()) return;
-  if (neighbour.outdated && !acknowledgements_due_.contains(neighbour.mac)) {
-    acknowledgements_due_.set(neighbour.mac, context_.now + kLongestAcknowledgement);
-  } else if (neighbour.introduced) {
-    return;
+  for (auto& [mac, neighbour] : table_) {
+    if (!neighbour.peer || neighbour.address.is_unspecified()) continue;
+    neighbour.outdated = true;
+    enter(neighbour, Neighbour::State::known);
+    withdraw_route(neighbour);
+    if (backlogs_.contains(mac)) blocked_.insert(mac);
   }
-  neighbour.introduced = true;
-  solicit_(neighbour.address, route_of(neighbour), 0);
+}
+
+// For one that has a path: makes sure that it can reply.
+void Neighbours::greet(Neighbour& neighbour) {
+  using State = Neighbour::State;
+  if (neighbour.outdated) {
+    if (!neighbour.wanted || neighbour.state == State::confirming) return;
+    enter(neighbour, State::confirming);
+    return solicit(neighbour);
+  }
+  if (neighbour.state == State::known) enter(neighbour, State::reachable);
+  // One that we only overheard does not know us, and could not reply to our LID.
+  if (neighbour.wanted && !neighbour.introduced && !neighbour.address.is_unspecified()) {
+    neighbour.introduced = true;
+    solicit_({neighbour.address, route_of(neighbour)});
+  }
 }
 
 // Takes whatever steps have become possible for a neighbour that has been heard from.
 void Neighbours::advance(Neighbour& neighbour) {
-  if (neighbour.has_path()) introduce(neighbour);
-  neighbour.published = neighbour.has_path() && !neighbour.outdated;
+  if (neighbour.has_path()) greet(neighbour);
   update_fast_path(neighbour);
   const auto backlog = backlogs_.find(neighbour.mac);
   if (backlog != backlogs_.end()) {
@@ -329,12 +345,14 @@ void Neighbours::advance(Neighbour& neighbour) {
 }
 
 void Neighbours::send(Neighbour& neighbour, const Datagram& datagram) {
-  neighbour.used = true;
+  neighbour.used = context_.now;
   if (!datagram.own) neighbour.wanted = true;
   const bool is_first = !backlogs_.contains(neighbour.mac);
   const bool resolves = is_arp_or_nd(datagram);
   if (is_first && resolves) neighbour.introduced = true;
-  if (neighbour.has_path() && is_first) introduce(neighbour);
+  if (neighbour.has_path()) greet(neighbour);
+  // Its slots may all have been taken when it got its route.
+  if (datagram.waiter && neighbour.has_route()) update_fast_path(neighbour);
   // An outdated neighbour may be waiting for our acknowledgement as we are for its.
   if (neighbour.has_path() && (neighbour.outdated ? resolves : is_first)) {
     if (context_.transmit(datagram, route_of(neighbour), limit_of(neighbour))) return;
@@ -350,16 +368,13 @@ void Neighbours::detach() {
   for (auto& entry : backlogs_) entry.second.drop(context_, Drop::link_down);
   backlogs_.clear();
   blocked_.clear();
-  probes_sent_.clear();
-  probes_due_ = {};
-  acknowledgements_due_ = {};
   for (auto at = table_.begin(); at != table_.end();) {
     Neighbour& neighbour = (at++)->second;
     if (!neighbour.peer) {
       remove(neighbour, Drop::link_down);
-    } else if (neighbour.published) {
-      neighbour.published = false;
-      update_fast_path(neighbour);
+    } else {
+      enter(neighbour, Neighbour::State::known);
+      withdraw_route(neighbour);
     }
   }
   paths_.drop_all();
@@ -372,16 +387,14 @@ std::optional<IpAddress> Neighbours::any_wanted_ipv4() const {
   return std::nullopt;
 }
 
-std::vector<NeighbourInfo> Neighbours::list() const {
+std::vector<NeighbourInfo> Neighbours::list(Instant now) const {
   std::vector<NeighbourInfo> list;
   list.reserve(table_.size());
   for (const auto& [mac, neighbour] : table_) {
-    std::string_view state = neighbour.has_path() ? "reachable" : "known";
-    if (probes_sent_.contains(mac)) state = neighbour.peer ? "probing" : "resolving";
     const auto backlog = backlogs_.find(mac);
-    list.push_back({mac, neighbour.address, state, neighbour.link_address(), neighbour.lid,
-                    neighbour.has_path() ? limit_of(neighbour) : 0,
-                    neighbour.sweeps_unheard * kTicksPerSweep * kTick,
+    list.push_back({mac, neighbour.address, kStateNames[raw(neighbour.state)],
+                    neighbour.link_address(), neighbour.lid,
+                    neighbour.has_path() ? limit_of(neighbour) : 0, now - neighbour.heard,
                     backlog == backlogs_.end() ? 0 : backlog->second.size()});
   }
   std::ranges::sort(list, {}, &NeighbourInfo::address);

@@ -13,8 +13,16 @@
 
 namespace ibpmd::ipoib {
 
-// There can be one for every port of a subnet, so it is small, and counts time in sweeps.
+// There can be one for every port of a subnet, so it is small.
 struct Neighbour {
+  enum class State : std::uint8_t {
+    resolving,   // It has never answered.
+    known,       // We have its link address. It has no route until something is sent to it.
+    confirming,  // Packets wait until it shows that it has our link address, and we its.
+    reachable,
+    probing,  // It is being asked whether it is still there. Its route stays in use.
+  };
+
   struct Hook {
     Neighbour* next = nullptr;
     Neighbour** from = nullptr;  // The pointer that points here.
@@ -25,19 +33,19 @@ struct Neighbour {
   Peer* peer = nullptr;  // Null until it has been heard from.
   Hook at_peer;
   Hook at_lid;
+  Instant heard;
+  Instant used;  // Bursts' use is noticed only by a sweep.
   std::uint32_t qpn : 24 = 0;
-  std::uint32_t flags : 4 =
-      0;  // The high half of its link address's first byte; the rest is reserved.
-  std::uint32_t published : 1 = 0;   // The fast path has its route.
-  std::uint32_t used : 1 = 0;        // By the service, since the last sweep.
+  std::uint32_t flags : 4 = 0;       // The high half of its link address's first byte.
   std::uint32_t wanted : 1 = 0;      // The application has sent to it.
   std::uint32_t introduced : 1 = 0;  // It has had ARP or ND from us.
+  std::uint32_t outdated : 1 = 0;    // It must be confirmed before it gets a route.
   Lid lid{};
-  std::uint8_t sweeps_unheard = 0;
-  std::uint8_t sweeps_unused : 7 = 0;
-  std::uint8_t outdated : 1 = 0;  // It may still send to a QP that we have given up.
+  State state = State::resolving;
+  std::uint8_t solicitations = 0;  // Since it was last known or reachable.
 
   [[nodiscard]] bool has_path() const noexcept { return peer && peer->second.has_path(); }
+  [[nodiscard]] bool has_route() const noexcept { return has_path() && !outdated; }
   [[nodiscard]] LinkAddress link_address() const noexcept {
     return peer ? LinkAddress{Qpn{qpn}, peer->first, static_cast<std::uint8_t>(flags << 4)}
                 : LinkAddress{};
@@ -51,12 +59,15 @@ class Neighbours {
   // With that many being resolved, one that has been silent this long gives way to a new one.
   static constexpr Duration kShortestResolution = 100ms;
   static constexpr Duration kTick = 250ms;
-  static constexpr unsigned kTicksPerSweep = 20;
-  static constexpr Duration kLongestAcknowledgement = 250ms;
 
-  // Sends an ARP request or an NS: straight to the neighbour if there is a route, else to all.
-  using Solicit =
-      std::function<void(const IpAddress& target, std::optional<Route> route, unsigned attempt)>;
+  // An ARP request or an NS.
+  struct Solicitation {
+    IpAddress target;
+    std::optional<Route> route;  // Without one it goes to all.
+    unsigned attempt = 0;
+    bool announces = false;  // The target must first hear of our other addresses.
+  };
+  using Solicit = std::function<void(const Solicitation&)>;
 
   Neighbours(Context& context, Solicit solicit);
   ~Neighbours();
@@ -74,9 +85,14 @@ class Neighbours {
   void confirm(Neighbour& neighbour, Lid lid);
   // It shows that it has our link address.
   void note_acknowledged(const IpAddress& address);
-  // A peer's application can reply before its driver has read our announcement, and so to the old
-  // QP. Packets for each neighbour therefore wait until it has acknowledged the new one.
-  void on_new_own_address();
+  // Our addresses have moved to another QP, LID or port, or the link has been down. A peer's
+  // application could reply to the old place, and the peer may have moved too. So packets for each
+  // neighbour wait until it has answered.
+  void confirm_all();
+  // An announcement may have been lost. Those in use are probed, and their packets do not wait.
+  void check_all();
+  // Datagrams were dropped on arrival: announcements, perhaps, or the answers to our probes.
+  void on_arrivals_lost();
   void remove(Neighbour& neighbour, Drop reason);
   // Some IPv4 neighbour that the application sends to.
   [[nodiscard]] std::optional<IpAddress> any_wanted_ipv4() const;
@@ -88,7 +104,7 @@ class Neighbours {
   [[nodiscard]] Instant poll();
 
   [[nodiscard]] std::size_t size() const noexcept { return table_.size(); }
-  [[nodiscard]] std::vector<NeighbourInfo> list() const;
+  [[nodiscard]] std::vector<NeighbourInfo> list(Instant now) const;
 
  private:
   // Link addresses that have come from one LID with no IP address.
@@ -108,17 +124,19 @@ class Neighbours {
   void move_to_lid(Neighbour& neighbour, Lid lid);
   void update_senders(Lid lid);
   void on_path_change(Peer& peer, Lid old_dlid);
-  void introduce(Neighbour& neighbour);
-  void stop_waiting_for(Neighbour& neighbour);
+  void greet(Neighbour& neighbour);
   void advance(Neighbour& neighbour);
-  void update_fast_path(Neighbour& neighbour);
+  void update_fast_path(const Neighbour& neighbour);
+  void withdraw_route(const Neighbour& neighbour);
   [[nodiscard]] Route route_of(const Neighbour& neighbour) const;
   [[nodiscard]] std::uint32_t limit_of(const Neighbour& neighbour) const;
 
   // ageing.cpp
+  void enter(Neighbour& neighbour, Neighbour::State state);
   void start_probing(Neighbour& neighbour);
-  void stop_probing(const Neighbour& neighbour);
-  void probe(Neighbour& neighbour);
+  void solicit(Neighbour& neighbour);
+  [[nodiscard]] bool has_failed(const Neighbour& neighbour) const;
+  void sweep_some();
   void sweep(Neighbour& neighbour);
 
   Context& context_;
@@ -130,11 +148,16 @@ class Neighbours {
   std::vector<std::unique_ptr<std::array<Neighbour*, 256>>> by_lid_;  // In pages, made on demand.
   std::map<Lid, Rivalry> rivalries_;
   std::map<Mac, Backlog> backlogs_;
-  std::set<Mac> blocked_;  // Have a route, and wait for room in the send queue.
-  std::map<Mac, unsigned> probes_sent_;
-  Timers<Mac> probes_due_;
-  Timers<Mac> acknowledgements_due_;  // From outdated ones that have been asked.
-  Instant announced_by_;              // One that is first heard from before this is outdated too.
+  std::set<Mac> blocked_;   // Their backlogs should be tried again: the send queue was full.
+  Timers<Mac> urgent_due_;  // The next solicitation of those whose packets wait.
+  Timers<Mac> probes_due_;  // That of the others, which take turns.
+  int probes_left_ = 0;     // Until the next step of the sweep.
+  Instant next_sweep_step_;
+  std::size_t sweep_bucket_ = 0;
+  std::size_t buckets_to_hurry_ = 0;
+  Instant announced_by_;   // One that is first heard from before this is outdated too.
+  Instant doubted_;        // What was heard before this may have changed.
+  Instant arrivals_lost_;  // The last time.
   unsigned ticks_ = 0;
   std::size_t eviction_bucket_ = 0;
 };

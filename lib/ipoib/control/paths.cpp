@@ -35,7 +35,7 @@ void Paths::hurry(Peer& peer, Urgent& urgent) {
 
 void Paths::want(Peer& peer) {
   Urgent& urgent = urgent_[peer.first];
-  urgent.wanted_until = context_.now + Backlog::kLongestWait;
+  urgent.wanted_until = context_.ran + Backlog::kLongestWait;
   hurry(peer, urgent);
 }
 
@@ -68,7 +68,7 @@ void Paths::retry_unanswered() {
     urgent.scheduled = false;
     urgent_due_.cancel(gid);
     Peer& peer = *peers_.find(gid);
-    if (peer.second.has_path() || context_.now < urgent.wanted_until) hurry(peer, urgent);
+    if (peer.second.has_path() || context_.ran < urgent.wanted_until) hurry(peer, urgent);
   }
   refresh_from_ = context_.now + context_.jitter.below(500ms);
   collect_stale();
@@ -121,7 +121,7 @@ void Paths::on_path(RequestId request, const PathResult& result) {
   ++urgent.tries;
   if (!state.has_path()) {
     // After a refusal the next packet asks again, no sooner than the back-off allows.
-    if (unanswered && context_.now < urgent.wanted_until) hurry(peer, urgent);
+    if (unanswered && context_.ran < urgent.wanted_until) hurry(peer, urgent);
   } else if (urgent.tries < kRechecks &&
              (state.stale || (urgent.expected != Lid{} && urgent.expected != state.dlid))) {
     hurry(peer, urgent);
@@ -174,7 +174,7 @@ void Paths::scan() {
     }
   }
   std::erase_if(urgent_, [&](const auto& entry) {
-    return !entry.second.scheduled && entry.second.wanted_until < context_.now &&
+    return !entry.second.scheduled && entry.second.wanted_until <= context_.ran &&
            !peers_.at(entry.first).asking;
   });
   collect_stale();

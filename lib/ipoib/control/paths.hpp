@@ -57,7 +57,7 @@ class Paths {
  private:
   // A query that should not wait behind mere refreshes.
   struct Urgent {
-    Instant wanted_until;
+    Duration wanted_until{};  // By Context::ran.
     Lid expected{};
     unsigned tries = 0;
     bool scheduled = false;

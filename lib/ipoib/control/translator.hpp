@@ -19,7 +19,7 @@ class Translator {
   void from_application(ByteView frame);
   void find_route(const Waiter& waiter, const std::uint8_t* head, std::uint32_t length);
   void from_fabric(ByteView datagram, Arrival arrival);
-  void solicit(const IpAddress& target, std::optional<Route> route, unsigned attempt);
+  void solicit(const Neighbours::Solicitation& solicitation);
 
  private:
   struct Header {
@@ -44,6 +44,7 @@ class Translator {
   // from_fabric.cpp
   void on_arp(ByteView payload, Lid slid);
   void on_nd(const NdMessage& message, Lid slid);
+  void note_announcement(const IpAddress& address, const std::optional<LinkAddress>& from);
   [[nodiscard]] bool is_peer(const LinkAddress& address) const;
   [[nodiscard]] bool is_answered(const IpAddress& address) const;
 

@@ -1,7 +1,7 @@
 // Translation between Ethernet frames and IPoIB datagrams, for each packet.
 //
-// Any thread may call the const methods at any time, also while the Interface updates the tables.
-// They take no lock, allocate nothing and make no system call.
+// This is what bursts read; the service writes it through Tables. Any thread may call any method at
+// any time. None takes a lock, allocates or makes a system call.
 #pragma once
 
 #include <array>
@@ -55,26 +55,25 @@ struct Inbound {
   Drop reason{};
 };
 
-// Whether a datagram is ARP or ND, so that Interface::on_control() needs a copy of it. It reads the
-// first 45 bytes of the buffer whatever the datagram's length; on_control() checks that.
+// Whether a datagram may be ARP or ND, so that Interface::on_control() needs a copy of it. It reads
+// the first 45 bytes of the buffer whatever the datagram's length; on_control() checks that.
 [[nodiscard]] inline bool is_control(const std::uint8_t* datagram) noexcept {
   if (holds_be16(datagram, raw(EtherType::ipv4))) [[likely]] {
     return false;
   }
   const std::uint8_t* const ip = datagram + kIpoibHeaderSize;
-  return holds_be16(datagram, raw(EtherType::arp)) ||
-         (holds_be16(datagram, raw(EtherType::ipv6)) && ip[kIpv6ProtocolAt] == kIcmpv6 &&
-          is_nd_type(ip[kIpv6HeaderSize]));
+  if (holds_be16(datagram, raw(EtherType::arp))) return true;
+  if (!holds_be16(datagram, raw(EtherType::ipv6)) || ip[kIpv6HopLimitAt] != kNdHopLimit) {
+    return false;
+  }
+  // An ICMPv6 type, or the next header after the first extension.
+  const std::uint8_t first = ip[kIpv6HeaderSize];
+  if (ip[kIpv6ProtocolAt] == kIcmpv6) return is_nd_type(first);
+  return is_ipv6_extension(ip[kIpv6ProtocolAt]) && (first == kIcmpv6 || is_ipv6_extension(first));
 }
 
 class FastPath {
  public:
-  FastPath(Config config, const Partition& partition);
-
-  // It lives in fresh pages of its own, and only those that are written take memory.
-  static void* operator new(std::size_t size);
-  static void operator delete(void* memory) noexcept;
-
   // Never writes to the frame.
   [[nodiscard]] Outbound outbound(const std::uint8_t* frame, std::uint32_t length) const noexcept {
     Route route{};
@@ -164,7 +163,7 @@ class FastPath {
   [[nodiscard]] Inbound inbound_in_full(std::uint8_t* datagram, std::uint32_t length,
                                         std::uint32_t contiguous, Arrival arrival) const noexcept;
 
-  // What follows is for the rest of this library. Only the Interface's thread may write.
+  // What follows is for the rest of this library.
 
   // Where a unicast packet goes when its MAC names no neighbour.
   [[nodiscard]] IpAddress next_hop(const IpPacket& packet) const noexcept;
@@ -176,45 +175,29 @@ class FastPath {
     return routes_.find(raw(neighbour), false).has_value();
   }
   [[nodiscard]] bool is_own_qp(Qpn qpn) const noexcept;
-  // A neighbour that seems to have sent from a new LID, or kNoMac.
-  [[nodiscard]] Mac take_suspect() noexcept;
 
-  void set_attachment(const Attachment& attachment) noexcept;
-  void set_subnets(std::span<const IpPrefix> wanted) noexcept;
-  void set_link_up(bool up) noexcept { link_up_.set(up ? 1 : 0); }
-  // `bridging`: unicast may be for other MACs than `own`.
-  void set_receiver(Mac own, bool bridging) noexcept;
-  void set_all_multicast(bool on) noexcept { all_multicast_.set(on ? 1 : 0); }
-
-  // A neighbour is entered once its LID is known, and has a route while `limit` is not 0.
-  void set_neighbour(Mac mac, const IpAddress& address, Lid lid, Route route,
-                     std::uint32_t limit) noexcept;
-  void erase_neighbour(Mac mac) noexcept { routes_.erase(raw(mac)); }
-  [[nodiscard]] bool take_used(Mac mac) noexcept { return routes_.take_used(raw(mac)); }
-  // `outright`: whatever the IP source is. Otherwise only if that is no neighbour at this LID.
-  void set_sender(Family family, Lid lid, Mac mac, bool outright) noexcept;
-  // Who last answered the peer at `lid`. LID 0 stands for every peer that nobody has answered.
-  void set_answerer(Family family, Lid lid, Mac mac) noexcept;
-  void set_prober(Mac mac) noexcept { prober_.update(raw(mac)); }
-
-  void set_group(const Gid& mgid, Route route, std::uint32_t limit) noexcept;
-  void refuse_group(const Gid& mgid, Drop reason) noexcept;
-  void erase_group(const Gid& mgid) noexcept;
-  [[nodiscard]] bool take_used(const Gid& mgid) noexcept;
-  void set_subscribed(const Gid& mgid, bool subscribed) noexcept;
-
-  // `answered`: by the driver, so that requests do not reach the application.
-  void set_claim(const IpAddress& address, Mac mac, bool answered) noexcept;
-  void erase_claim(const IpAddress& address) noexcept;
-  void set_dhcp_client(std::uint32_t transaction, Mac mac) noexcept;
-
- private:
+ protected:
   friend class FourAtOnce;
+
+  // Only as part of Tables, whose memory starts as zeros.
+  FastPath(Config config, const Partition& partition)
+      : config_{std::move(config)}, partition_{partition} {}
+  ~FastPath() = default;
 
   static constexpr std::uint32_t kVersionAndLength = 0xff00ffff;  // Of IPv4's first word.
   static constexpr std::uint32_t kShortestPlain = kIpv4HeaderSize + kUdpHeaderSize;
   // The last two bytes of a word of senders_ or receiver_: not zero if it can be stored as it is.
   static constexpr std::uint64_t kOutright = big_endian(std::uint64_t{0xffff});
+  static constexpr std::uint64_t kDetailLidMask = 0xffff;
+  // By IPv6 next header: the version's bits, or none where ND may follow. One table lookup in place
+  // of a comparison for each.
+  static constexpr std::array<std::uint8_t, 256> kVersionMasks = [] {
+    std::array<std::uint8_t, 256> masks{};
+    for (unsigned protocol = 0; protocol < masks.size(); ++protocol) {
+      masks[protocol] = protocol == kIcmpv6 || is_ipv6_extension(protocol) ? 0 : 0xf0;
+    }
+    return masks;
+  }();
   static constexpr std::size_t kLids = 0x10000;
   static constexpr std::uint64_t kAnswered = std::uint64_t{1} << 48;  // Above a claim's MAC.
   using RouteTable = SlotTable<17>;
@@ -240,9 +223,9 @@ class FastPath {
   [[nodiscard, gnu::always_inline]] static bool is_plain_ipv6(const std::uint8_t* type,
                                                               const std::uint8_t* ip,
                                                               std::uint32_t length) noexcept {
-    return holds_be16(type, raw(EtherType::ipv6)) && ip[0] >> 4 == 6 &&
-           load_be<std::uint16_t>(ip + kIpv6LengthAt) + kIpv6HeaderSize == length &&
-           ip[kIpv6ProtocolAt] != kIcmpv6;
+    return holds_be16(type, raw(EtherType::ipv6)) &&
+           (ip[0] & kVersionMasks[ip[kIpv6ProtocolAt]]) == 0x60 &&
+           load_be<std::uint16_t>(ip + kIpv6LengthAt) + kIpv6HeaderSize == length;
   }
 
   // For a LID with many IPv4 addresses, as a host of containers has. 0 if it takes a search to
@@ -356,8 +339,6 @@ class FastPath {
   SlotTable<15> subscriptions_;
   SlotTable<14> claims_;
   SlotTable<10> dhcp_clients_;
-  std::array<std::uint64_t, 256> dhcp_transactions_;  // The writer's: keys to erase, oldest first.
-  std::size_t dhcp_count_ = 0;
   alignas(kCacheLineSize) mutable Word suspect_;
 };
 

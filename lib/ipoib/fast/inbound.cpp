@@ -63,7 +63,9 @@ Inbound FastPath::deliver_ip(Delivery& delivery, EtherType type) const noexcept 
   if (const auto fault = packet.parse(type, delivery.payload, delivery.length)) {
     return refused(*fault);
   }
-  if (packet.is_nd()) return deliver_nd(delivery, packet);
+  if (const IpPacket inner = packet.past_extensions(delivery.contiguous); inner.is_nd()) {
+    return deliver_nd(delivery, inner);
+  }
   Mac destination = delivery.to_group ? group_mac(packet.destination())
                                       : receiver_of(packet.destination(), delivery.slid);
   if (packet.is_udp_to(kDhcpClientPort)) {

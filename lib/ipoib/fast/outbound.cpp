@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ibpmd/ipoib/fast/fast_path.hpp"
+#include "ibpmd/ipoib/partition.hpp"
 #include "ibpmd/ipoib/wire/packet.hpp"
 #include "ibpmd/ipoib/wire/reports.hpp"
 
@@ -17,6 +18,12 @@ Outbound dropped(Drop reason) noexcept { return {{}, 0, {}, Outbound::Verdict::d
 Outbound sent_by(std::uint64_t route, std::uint32_t limit, const IpPacket& packet) noexcept {
   if (packet.length > limit) return dropped(Drop::over_path_mtu);
   return {Route{route}, packet.length, packet.type(), Outbound::Verdict::send};
+}
+
+// A route that has no slot to go in would be waited for in vain, so the service sends instead.
+template <class Table>
+Outbound unless_crowded(const Table& table, std::uint64_t key, const Outbound& wait) noexcept {
+  return table.place_for(key) ? wait : kException;
 }
 
 }  // namespace
@@ -43,9 +50,9 @@ Outbound FastPath::outbound_in_full(const std::uint8_t* frame,
   }
   if (available > kLongestPayload) return dropped(Drop::over_path_mtu);
   if (link_up_.get() == 0) return dropped(Drop::link_down);
-  if (type == EtherType::arp || packet.is_nd() || packet.is_udp_to(kDhcpServerPort)) {
-    return kException;
-  }
+  if (type == EtherType::arp || packet.is_udp_to(kDhcpServerPort)) return kException;
+  const IpPacket inner = packet.past_extensions(kOutboundPeek - kEthernetHeaderSize);
+  if (inner.is_nd() || inner.may_hide_nd()) return kException;
   if (is_multicast(destination)) return to_group(load_mac(frame + kMacSize), packet);
   if (destination == own_mac()) return dropped(Drop::reflected);
 
@@ -58,12 +65,15 @@ Outbound FastPath::outbound_in_full(const std::uint8_t* frame,
     if (const auto entry = routes_.find(raw(named))) {
       return entry->limit == 0 ? kWaitForSa : sent_by(entry->value, entry->limit, packet);
     }
-    if (is_ipv4_neighbour(named)) return kWaitForAnswer;
+    if (is_ipv4_neighbour(named)) return unless_crowded(routes_, raw(named), kWaitForAnswer);
   }
-  const auto entry = find_neighbour(next_hop(packet), true);
-  if (!entry)
-    return is_for_group(packet) ? to_group(load_mac(frame + kMacSize), packet) : kWaitForAnswer;
-  return entry->limit == 0 ? kWaitForSa : sent_by(entry->value, entry->limit, packet);
+  const IpAddress hop = next_hop(packet);
+  if (const auto entry = find_neighbour(hop, true)) {
+    return entry->limit == 0 ? kWaitForSa : sent_by(entry->value, entry->limit, packet);
+  }
+  if (is_for_group(packet)) return to_group(load_mac(frame + kMacSize), packet);
+  if (is_ipv6_neighbour(named) && !routes_.place_for(raw(named))) return kException;
+  return unless_crowded(routes_, raw(partition_.mac_of(hop)), kWaitForAnswer);
 }
 
 Outbound FastPath::to_group(Mac source, const IpPacket& packet) const noexcept {
@@ -72,8 +82,9 @@ Outbound FastPath::to_group(Mac source, const IpPacket& packet) const noexcept {
   if (made_up && knows(source)) return dropped(Drop::reflected);
   if (may_be_report(packet)) return kException;
 
-  const auto entry = groups_.find(key_of(mgid_of(packet.destination(), config_.pkey)));
-  if (!entry) return kWaitForSa;
+  const std::uint64_t key = key_of(mgid_of(packet.destination(), config_.pkey));
+  const auto entry = groups_.find(key);
+  if (!entry) return unless_crowded(groups_, key, kWaitForSa);
   // Only the Interface can tell which partition such a frame came from.
   if (made_up && source != own_mac()) return kException;
   if (entry->limit == 0) return dropped(static_cast<Drop>(entry->value));

@@ -79,8 +79,6 @@ class SlotTable {
     return std::nullopt;
   }
 
-  // The rest is for the writer.
-
   // Where the key is or would go. Nothing if all of its slots are taken.
   [[nodiscard]] std::optional<std::uint32_t> place_for(std::uint64_t key) const noexcept {
     if (const auto entry = find(key, false)) return entry->index;
@@ -89,6 +87,8 @@ class SlotTable {
     }
     return std::nullopt;
   }
+
+  // The rest is for the writer.
 
   bool set(std::uint64_t key, std::uint64_t value, std::uint32_t limit = 0) noexcept {
     const auto index = place_for(key);

@@ -45,7 +45,18 @@ inline constexpr std::uint32_t kIpv6DestinationAt = 24;
 inline constexpr std::uint8_t kHopByHop = 0;
 inline constexpr std::uint8_t kIgmp = 2;
 inline constexpr std::uint8_t kUdp = 17;
+inline constexpr std::uint8_t kRouting = 43;
 inline constexpr std::uint8_t kIcmpv6 = 58;
+inline constexpr std::uint8_t kNoNextHeader = 59;
+inline constexpr std::uint8_t kDestinationOptions = 60;
+
+// Those that ND can follow. It is never fragmented (RFC 6980), and IPsec forbids changing it.
+[[nodiscard]] constexpr bool is_ipv6_extension(unsigned protocol) noexcept {
+  return protocol == kHopByHop || protocol == kRouting || protocol == kDestinationOptions;
+}
+inline constexpr std::uint32_t kIpv6ExtensionUnit = 8;
+inline constexpr std::uint32_t kSegmentsLeftAt = 3;  // In a routing header.
+inline constexpr std::uint8_t kNdHopLimit = 255;
 
 inline constexpr std::uint32_t kUdpHeaderSize = 8;
 inline constexpr std::uint32_t kUdpDestinationAt = 2;

@@ -5,11 +5,11 @@
 namespace ibpmd::ipoib {
 namespace {
 
-constexpr std::uint8_t kNdHopLimit = 255;
-constexpr std::uint32_t kNdCodeAt = kIpv6HeaderSize + 1;
-constexpr std::uint32_t kNdChecksumAt = kIpv6HeaderSize + 2;
-constexpr std::uint32_t kNdFlagsAt = kIpv6HeaderSize + 4;
-constexpr std::uint32_t kNdTargetAt = kIpv6HeaderSize + 8;
+// From the ICMPv6 header.
+constexpr std::uint32_t kNdCodeAt = 1;
+constexpr std::uint32_t kNdChecksumAt = 2;
+constexpr std::uint32_t kNdFlagsAt = 4;
+constexpr std::uint32_t kNdTargetAt = 8;
 constexpr std::uint8_t kSourceOption = 1;
 constexpr std::uint8_t kTargetOption = 2;
 constexpr std::uint32_t kOptionUnit = 8;
@@ -17,16 +17,16 @@ constexpr std::uint32_t kEthernetOptionSize = 8;
 constexpr std::uint32_t kIpoibOptionSize = 24;
 constexpr std::uint32_t kIpoibOptionPadded = 4;  // Type, length and two zero bytes.
 
-std::uint32_t options_start(NdType type) noexcept {
+std::uint32_t size_before_options(NdType type) noexcept {
   switch (type) {
     case NdType::router_solicitation:
-      return kIpv6HeaderSize + 8;
+      return 8;
     case NdType::router_advertisement:
-      return kIpv6HeaderSize + 16;
+      return 16;
     case NdType::redirect:
-      return kIpv6HeaderSize + 40;
+      return 40;
     default:
-      return kIpv6HeaderSize + 24;
+      return 24;
   }
 }
 
@@ -39,17 +39,17 @@ bool is_link_option(std::uint8_t type) noexcept {
 }
 
 // Sets the length and the checksum.
-void seal_nd(std::uint8_t* packet, std::uint32_t length) noexcept {
+void seal_nd(std::uint8_t* packet, std::uint32_t header_size, std::uint32_t length) noexcept {
   store_be<std::uint16_t>(packet + kIpv6LengthAt, length - kIpv6HeaderSize);
-  store_be<std::uint16_t>(packet + kNdChecksumAt, 0);
-  const IpPacket view{packet, length, kIpv6HeaderSize, Family::ipv6, kIcmpv6};
-  store_be<std::uint16_t>(packet + kNdChecksumAt, transport_checksum(view));
+  store_be<std::uint16_t>(packet + header_size + kNdChecksumAt, 0);
+  const IpPacket view{packet, length, header_size, Family::ipv6, kIcmpv6};
+  store_be<std::uint16_t>(packet + header_size + kNdChecksumAt, transport_checksum(view));
 }
 
 // `to` may be the message's own bytes, if `option` is no longer than the one that it replaces.
 std::uint32_t replace_option(const NdMessage& message, ByteView option, std::uint8_t* to) noexcept {
   const std::uint8_t* const from = message.packet.data;
-  std::uint32_t length = options_start(message.type);
+  std::uint32_t length = message.packet.header_size + size_before_options(message.type);
   std::memmove(to, from, length);
   for (std::uint32_t at = length; at < message.packet.length;) {
     const std::uint32_t size = from[at + 1] * kOptionUnit;
@@ -59,7 +59,7 @@ std::uint32_t replace_option(const NdMessage& message, ByteView option, std::uin
     length += kept.size();
     at += size;
   }
-  seal_nd(to, length);
+  seal_nd(to, message.packet.header_size, length);
   return length;
 }
 
@@ -74,11 +74,12 @@ std::array<std::uint8_t, kIpoibOptionSize> ipoib_option(NdType type, const LinkA
 
 std::optional<NdMessage> NdMessage::parse(const IpPacket& packet, Medium medium) noexcept {
   const std::uint8_t* const data = packet.data;
+  const std::uint8_t* const icmp = data + packet.header_size;
   NdMessage message;
   message.packet = packet;
-  message.type = NdType{data[kIpv6HeaderSize]};
-  const std::uint32_t start = options_start(message.type);
-  if (packet.length < start || packet.length % kOptionUnit != 0 || data[kNdCodeAt] != 0 ||
+  message.type = NdType{icmp[0]};
+  const std::uint32_t start = packet.header_size + size_before_options(message.type);
+  if (packet.length < start || packet.length % kOptionUnit != 0 || icmp[kNdCodeAt] != 0 ||
       data[kIpv6HopLimitAt] != kNdHopLimit || transport_checksum(packet) != 0) {
     return std::nullopt;
   }
@@ -90,9 +91,9 @@ std::optional<NdMessage> NdMessage::parse(const IpPacket& packet, Medium medium)
     if (data[at] == option_for(message.type) && message.option_at == 0) message.option_at = at;
     at += size;
   }
-  if (message.type == NdType::advertisement) message.flags = data[kNdFlagsAt];
+  if (message.type == NdType::advertisement) message.flags = icmp[kNdFlagsAt];
   if (message.type >= NdType::solicitation) {
-    message.target = load<IpAddress>(data + kNdTargetAt);
+    message.target = load<IpAddress>(icmp + kNdTargetAt);
     if (message.target.is_ipv4() || !message.target.is_unicast()) return std::nullopt;
   }
   const IpAddress source = packet.source();
@@ -129,17 +130,18 @@ Bytes nd_to_infiniband(const NdMessage& message, const std::optional<LinkAddress
 
 Bytes make_nd(NdType type, std::uint8_t flags, const IpAddress& source,
               const IpAddress& destination, const IpAddress& target, const LinkAddress& own) {
-  Bytes packet(options_start(type) + kIpoibOptionSize);
+  Bytes packet(kIpv6HeaderSize + size_before_options(type) + kIpoibOptionSize);
+  std::uint8_t* const icmp = &packet[kIpv6HeaderSize];
   packet[0] = 6 << 4;
   packet[kIpv6ProtocolAt] = kIcmpv6;
   packet[kIpv6HopLimitAt] = kNdHopLimit;
   store(&packet[kIpv6SourceAt], source);
   store(&packet[kIpv6DestinationAt], destination);
-  packet[kIpv6HeaderSize] = raw(type);
-  packet[kNdFlagsAt] = flags;
-  store(&packet[kNdTargetAt], target);
-  store(&packet[options_start(type)], ipoib_option(type, own));
-  seal_nd(packet.data(), packet.size());
+  icmp[0] = raw(type);
+  icmp[kNdFlagsAt] = flags;
+  store(icmp + kNdTargetAt, target);
+  store(icmp + size_before_options(type), ipoib_option(type, own));
+  seal_nd(packet.data(), kIpv6HeaderSize, packet.size());
   return packet;
 }
 

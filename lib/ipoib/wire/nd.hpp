@@ -25,7 +25,8 @@ struct NdMessage {
   // Where the first such option starts in the packet, or 0.
   std::uint32_t option_at = 0;
 
-  // Nothing for a message that a host must discard. The whole packet must be contiguous.
+  // Nothing for a message that a host must discard. The whole packet must be contiguous, and
+  // is_nd().
   [[nodiscard]] static std::optional<NdMessage> parse(const IpPacket& packet,
                                                       Medium medium) noexcept;
 

@@ -1,6 +1,7 @@
 // A checked view of an IP packet, and the Internet checksum.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -10,7 +11,7 @@
 
 namespace ibpmd::ipoib {
 
-// Its methods read the header and at most 8 bytes more, so the rest need not be contiguous.
+// Unless told how much is contiguous, its methods read the header and at most 8 bytes more.
 struct IpPacket {
   const std::uint8_t* data = nullptr;
   std::uint32_t length = 0;  // As its header says.
@@ -60,6 +61,28 @@ struct IpPacket {
     return !is_ipv4() && protocol == kIcmpv6 && length > header_size;
   }
   [[nodiscard]] bool is_nd() const noexcept { return is_icmpv6() && is_nd_type(data[header_size]); }
+  // The same packet, with the extension headers that may stand before ND counted as its header, as
+  // far as they lie in the first `contiguous` bytes. Ask the result whether it is_nd().
+  [[nodiscard]] IpPacket past_extensions(std::uint32_t contiguous = UINT32_MAX) const noexcept {
+    IpPacket rest = *this;
+    const std::uint32_t end = std::min(length, contiguous);
+    while (rest.may_hide_nd() && rest.header_size + kIpv6ExtensionUnit < end) {
+      const std::uint8_t* const extension = data + rest.header_size;
+      const std::uint32_t next = rest.header_size + (extension[1] + 1U) * kIpv6ExtensionUnit;
+      if (rest.protocol == kRouting && extension[kSegmentsLeftAt] != 0) {
+        rest.protocol = kNoNextHeader;  // It is on its way to another link.
+      } else if (next < end) {
+        rest.protocol = extension[0];
+        rest.header_size = next;
+      } else {
+        break;
+      }
+    }
+    return rest;
+  }
+  [[nodiscard]] bool may_hide_nd() const noexcept {
+    return !is_ipv4() && is_ipv6_extension(protocol) && data[kIpv6HopLimitAt] == kNdHopLimit;
+  }
   // Unfragmented UDP over IPv4.
   [[nodiscard]] bool is_udp_to(std::uint16_t port) const noexcept {
     return is_ipv4() && protocol == kUdp && length >= header_size + kUdpHeaderSize &&

@@ -147,7 +147,7 @@ void FabricLink::stop_receiving(const Gid& mgid) {
 }
 
 void FabricLink::leave(const Gid& mgid, ipoib::JoinState state) {
-  submit_cleanup(mad::sa::leave(mgid, gid_, to_mad(state)));
+  if (port_.devargs.ipoib.leave_groups) submit_cleanup(mad::sa::leave(mgid, gid_, to_mad(state)));
 }
 
 void FabricLink::submit_cleanup(mad::Query<std::monostate> query) {
