@@ -19,8 +19,6 @@ struct Config {
   std::vector<IpPrefix> addresses{};  // To answer for.
   std::vector<IpAddress> gateways{};
   std::vector<IpAddress> groups{};
-  // Delete memberships at the SA. Safe only if nothing else uses IPoIB on this port.
-  bool leave_groups = false;
 };
 
 }  // namespace ibpmd::ipoib

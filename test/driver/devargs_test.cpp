@@ -21,6 +21,7 @@ TEST(Devargs, EveryKeyIsOptional) {
   EXPECT_FALSE(devargs.pkey || devargs.path || devargs.choice.guid || devargs.single_qp);
   EXPECT_EQ(devargs.poller, PollerMode::kAuto);
   EXPECT_EQ(devargs.removal, 1min);
+  EXPECT_EQ(devargs.leave_groups, std::nullopt);
 }
 
 TEST(Devargs, EveryKeyIsRead) {
@@ -37,7 +38,7 @@ TEST(Devargs, EveryKeyIsRead) {
   EXPECT_EQ(to_string(devargs.ipoib.groups.at(0)), "ff05::2");
   EXPECT_EQ(devargs.path, hca::Access::kVerbs);
   EXPECT_EQ(devargs.poller, PollerMode::kInline);
-  EXPECT_TRUE(devargs.single_qp && devargs.ipoib.leave_groups && devargs.traps);
+  EXPECT_TRUE(devargs.single_qp && devargs.leave_groups == true && devargs.traps);
   EXPECT_EQ(devargs.ipoib.id, 255);
   EXPECT_EQ(devargs.command_deadline, 5ms);
   EXPECT_EQ(devargs.watchdog, 0ms);

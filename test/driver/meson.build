@@ -16,3 +16,10 @@ on_a_subnet = {'protocol': 'gtest', 'env': test_env, 'depends': test_needs, 'sui
 test('hca_paths', hca_paths_test, kwargs: on_a_subnet)
 test('hca_paths-grh', hca_paths_test, args: ['--grh-required', '--gtest_filter=SimdLevels.*Alike'],
   kwargs: on_a_subnet)
+
+test('memberships', executable('memberships_test', 'memberships_test.cpp',
+    meson.project_source_root() / 'drivers/net/ib/fabric/group_users.cpp',
+    meson.project_source_root() / 'drivers/net/ib/fabric/memberships.cpp',
+    include_directories: driver_include, dependencies: [ipoib_dep, gtest_main_dep],
+    override_options: test_options + ['unity=on']),
+  protocol: 'gtest', suite: 'unit')

@@ -54,7 +54,7 @@ def test_running_out_of_groups_is_named_and_retried(lab, limit):
     peer.reach(host, groups[-1])
 
 
-@pytest.mark.parametrize("leave_groups", [0, 1])
+@pytest.mark.parametrize("leave_groups", ["auto", "0"])
 def test_eleven_hundred_groups_in_turn(lab, subnet, leave_groups):
     host, peer = Host(lab, "h1", f"leave_groups={leave_groups}"), Host(lab, "h2")
     groups = groups_in_turn(1100)
@@ -72,8 +72,8 @@ def test_eleven_hundred_groups_in_turn(lab, subnet, leave_groups):
             host.report(group, joining=False)
 
     host.port.wait_until(lambda: len(host.listing("groups")) == 4, "the groups to be forgotten")
-    assert ("out of multicast groups" in host.port.log) == (not leave_groups)
-    if leave_groups:
+    assert ("out of multicast groups" in host.port.log) == (leave_groups == "0")
+    if leave_groups == "auto":
         host.port.wait_until(lambda: len(subnet.status()["groups"]) < 10, "the groups to go")
     peer.deliver(host, host.ip4)
     peer.reach(host, "ff02::1")
@@ -102,6 +102,30 @@ def test_five_hundred_ipv6_neighbours_resolve(lab, consolidate):
     crowd.port.wait_until(lambda: arrived() == set(addresses), lambda: f"500: {len(arrived())}")
     mlids = {each["mlid"] for each in subnet.status()["groups"] if ":1:ff01:" in each["mgid"]}
     assert len(mlids) == (1 if consolidate == "TRUE" else 500)
+
+
+def test_the_last_process_of_a_port_leaves_and_a_reset_does_not(lab, subnet):
+    def members(mgid=GROUP_MGID):
+        groups = [each for each in subnet.status()["groups"] if each["mgid"] == mgid]
+        return {each["host"]: each["join_state"] for group in groups for each in group["members"]}
+
+    first = Host(lab, "h1", f"group={GROUP}")
+    second = Host(lab, "h1", f"group={GROUP}", "id=1", number=3)
+    sender = Host(lab, "h2")
+    sender.reach(second, GROUP)
+    first.wait_group(GROUP)
+    first.port.quit()
+    assert members() == {"h1": 1, "h2": 4}
+
+    capture = lab.capture()
+    subnet.fault("h1", "cq-overrun")
+    second.port.wait_counter("ib_resets", 1)
+    sender.reach(second, GROUP)
+    assert not tshark(capture.stop(), "infiniband.mad.method == 0x15")
+
+    second.port.quit()
+    assert members() == {}
+    assert "h1" in members("ff12:401b:ffff::ffff:ffff")
 
 
 def test_two_processes_share_a_port_and_one_leaves_the_other_its_groups(lab, subnet, path):

@@ -90,5 +90,25 @@ TEST_F(Bond, ActiveBackupFailsOverWithinASecondAndOutlivesAMember) {
   time_until_traffic_on(bond, *backup);
 }
 
+TEST_F(Bond, WithAPrimaryItFailsBackThoughTheApplicationOnlyReceives) {
+  Port first{"dev=mlx5_0,ip=10.0.0.1/24"};
+  Port second{"dev=mlx5_1"};
+  Port bond{"mode=1,socket_id=0" + (kMemberKey + first.name()) + kMemberKey + second.name() +
+                ",primary=" + first.name(),
+            "net_bonding"};
+  bond.configure(pool);
+  bond.start();
+  first.wait_link();
+  second.wait_link();
+  time_until_traffic_on(bond, first);
+  for (int round = 0; round < 2; ++round) {
+    ASSERT_EQ(ibpmd_sim_fault("h1/mlx5_0 link-down"), 0);
+    time_until_traffic_on(bond, second);
+    ASSERT_EQ(ibpmd_sim_fault("h1/mlx5_0 link-up"), 0);
+    time_until_traffic_on(bond, first);
+  }
+  EXPECT_EQ(bond.stats().opackets, 0);
+}
+
 }  // namespace
 }  // namespace ibpmd::test

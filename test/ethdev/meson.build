@@ -12,7 +12,8 @@ ethdev_test_deps = [driver_test_support_dep, net_ib_dep, sim_control_dep]
 ethdev_fixture = static_library('ethdev_fixture', 'fixture.cpp',
   dependencies: ethdev_test_deps, link_with: ethdev_packets, override_options: test_options)
 
-ethdev_test = executable('ethdev_test', 'bond_test.cpp', 'lifecycle_test.cpp', 'main.cpp',
+ethdev_test = executable('ethdev_test', 'bond_test.cpp', 'closing_test.cpp',
+  'lifecycle_test.cpp', 'main.cpp',
   'memory_test.cpp', 'offload_test.cpp', 'queues_test.cpp', 'surface_test.cpp',
   'thread_sanitizer.cpp', 'threaded_test.cpp',
   dependencies: [ethdev_test_deps,

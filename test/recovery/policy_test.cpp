@@ -107,6 +107,15 @@ TEST_F(Policy, ADeviceThatStaysAwayIsRemovedOnceAndMayReturn) {
   EXPECT_EQ(story, (Story{kRecovering, kFailed, kRemoved, kRecovering, kRecovered}));
 }
 
+TEST_F(Policy, APauseOfTheProcessDoesNotUseUpTheTimeToRecover) {
+  recovery.on_fault("fatal", now);
+  recovery.on_pause(1h);
+  pass(1h + 59s);
+  EXPECT_FALSE(recovery.has_failed());
+  pass(1s);
+  EXPECT_TRUE(recovery.has_failed());
+}
+
 TEST_F(Policy, ADeviceThatIsThereButUselessIsNotRemovedUntilItGoes) {
   recovery.on_fault("fatal", now);
   recovery.on_attempt_failed({EBUSY, "cannot create a queue pair"}, now);
@@ -193,6 +202,8 @@ TEST_F(Watching, IdlenessOverloadAndAnAbsentPollerAreNoStall) {
 
 TEST_F(Watching, AProcessThatWasSuspendedIsNoStall) {
   EXPECT_FALSE(watch({.sends = false}, 30s));
+  EXPECT_FALSE(watch({}));
+  EXPECT_FALSE(watch({.sends = false}, 5s));
   EXPECT_FALSE(watch({}));
 }
 

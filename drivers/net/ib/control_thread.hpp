@@ -1,4 +1,4 @@
-// A thread of the driver's own, away from the data-plane CPUs.
+// A thread of the driver's own, and what keeps the lcores from starving it.
 #pragma once
 
 #include <pthread.h>
@@ -11,7 +11,8 @@ namespace ibpmd::driver {
 
 class ControlThread {
  public:
-  // At most 15 characters of name. The thread takes no signals.
+  // The name starts with "net_ib-", and has at most 15 characters. The thread takes no signals. It
+  // runs on the CPUs that no lcore has, or on any of the lcores' if there are none.
   ControlThread(const char* name, std::function<void()> body);
   ControlThread(const ControlThread&) = delete;
   // Abandons the thread, unless it was joined.
@@ -19,10 +20,19 @@ class ControlThread {
 
   // False if the body has not returned by then.
   bool join(Duration patience) noexcept;
+  // Zero once it has ended.
+  [[nodiscard]] Duration cpu_time() const noexcept;
 
  private:
   pthread_t thread_{};
   bool joined_ = false;
 };
+
+// Whether a thread of this process has a CPU or waits for one, as opposed to sleeping.
+[[nodiscard]] bool is_runnable(pid_t thread) noexcept;
+
+// Raises the driver's threads just above the real-time threads that share the caller's CPUs, if
+// there are any. False if that is not permitted.
+[[nodiscard]] bool outrank_real_time_threads() noexcept;
 
 }  // namespace ibpmd::driver

@@ -69,7 +69,7 @@ std::optional<hca::Access> read_path(const Argument& argument) {
   return std::nullopt;
 }
 
-std::optional<bool> read_relaxed_ordering(const Argument& argument) {
+std::optional<bool> read_flag_or_auto(const Argument& argument) {
   if (argument.value == "0" || argument.value == "1") return argument.value == "1";
   if (argument.value != "auto") argument.reject("auto, 0 or 1");
   return std::nullopt;
@@ -106,7 +106,7 @@ void read_single(const Argument& argument, Devargs& devargs) {
   } else if (key == "path") {
     devargs.path = read_path(argument);
   } else if (key == "relaxed_ordering") {
-    devargs.relaxed_ordering = read_relaxed_ordering(argument);
+    devargs.relaxed_ordering = read_flag_or_auto(argument);
   } else if (key == "poller") {
     devargs.poller = read_poller(argument);
   } else if (key == "single_qp") {
@@ -114,7 +114,7 @@ void read_single(const Argument& argument, Devargs& devargs) {
   } else if (key == "id") {
     devargs.ipoib.id = argument.number(0, 255);
   } else if (key == "leave_groups") {
-    devargs.ipoib.leave_groups = argument.flag();
+    devargs.leave_groups = read_flag_or_auto(argument);
   } else if (key == "traps") {
     devargs.traps = argument.flag();
   } else if (key == "command_ms") {

@@ -22,6 +22,7 @@ struct Devargs {
   std::optional<bool> relaxed_ordering;  // Nothing for auto.
   PollerMode poller = PollerMode::kAuto;
   bool single_qp = false;
+  std::optional<bool> leave_groups;  // Nothing for when it is safe.
   bool traps = false;
   Duration command_deadline = std::chrono::seconds{2};
   Duration watchdog = std::chrono::seconds{2};  // Zero turns it off.
@@ -32,7 +33,7 @@ struct Devargs {
 inline constexpr char kDevargsSummary[] =
     "dev=<name|guid> port=<number> pkey=<key> ip=<address/length> gw=<address> group=<address> "
     "path=<auto|direct|verbs> poller=<auto|service|inline> single_qp=<0|1> id=<0-255> "
-    "leave_groups=<0|1> traps=<0|1> command_ms=<ms> watchdog_ms=<ms> removal_ms=<ms> "
+    "leave_groups=<auto|0|1> traps=<0|1> command_ms=<ms> watchdog_ms=<ms> removal_ms=<ms> "
     "reset_limit=<number> relaxed_ordering=<auto|0|1>";
 
 // These throw a Failure that names the argument and what it takes.

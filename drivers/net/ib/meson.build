@@ -43,6 +43,8 @@ driver_sources = offload_sources + files(
   'ethdev/vdev.cpp',
   'exception_ring.cpp',
   'fabric/fabric_link.cpp',
+  'fabric/group_users.cpp',
+  'fabric/memberships.cpp',
   'fabric/network.cpp',
   'fabric/send_resources.cpp',
   'gate.cpp',
@@ -84,7 +86,8 @@ net_ib_archive = static_library('rte_net_ib', driver_sources,
   cpp_args: burst_args,
   dependencies: driver_internal_dep,
   # Most of the time to compile a file goes to DPDK's headers, so this takes a third as long.
-  override_options: ['unity=on', 'unity_size=10'],
+  # Meson 1.0 looks for one object too many if the size divides the number of files.
+  override_options: ['unity=on', 'unity_size=12'],
   gnu_symbol_visibility: 'inlineshidden',
   pic: true,
   install: true)

@@ -12,12 +12,16 @@ using namespace std::chrono_literals;
 
 constexpr Duration kJoinPatience = 1s;
 constexpr Duration kCleanupPatience = 400ms;
+constexpr unsigned kCleanupRounds = 5;
 // On top of a command's deadline, so that a wedge is seen as one before the wait ends.
 constexpr Duration kStopMargin = 400ms;
 // Each command has a deadline of its own, so this only guards against a fault of ours.
 constexpr Duration kRequestLimit = 10min;
 // How long the MAD service may be silent before the control thread does its work.
 constexpr Duration kServiceAbsence = 10ms;
+// A control thread that wakes this late may be kept from its CPU by a real-time lcore.
+constexpr Duration kStarvation = 20ms;
+constexpr Duration kPriorityCheckInterval = 500ms;
 
 struct PortTable {
   std::mutex mutex;
@@ -48,6 +52,7 @@ Snapshot& new_snapshot_in(rte_eth_dev& ethdev) {
 
 Port::Port(rte_eth_dev& ethdev, Devargs devargs)
     : services_{Services::for_port(ethdev.data->name)},
+      control_{services_.control_lock()},
       state_{ethdev.data->name, ethdev.data->port_id, std::move(devargs), new_snapshot_in(ethdev),
              services_.poller_target()},
       lifecycle_{state_},
@@ -125,7 +130,14 @@ void Port::bring_to_rest(Lock& lock) {
     step();
   }
   if (!probed_ || !lifecycle_.is_open() || lifecycle_.is_wedged()) return;
-  drive(lock, kCleanupPatience, [&] { return !lifecycle_.network().has_cleanup_pending(); });
+  Network& network = lifecycle_.network();
+  if (!lifecycle_.is_started()) network.leave_groups();
+  // Thousands of groups take a while to leave, but an SA that does not answer is not waited for.
+  for (unsigned round = 0; round < kCleanupRounds; ++round) {
+    const std::size_t before = network.cleanups_pending();
+    if (drive(lock, kCleanupPatience, [&] { return network.cleanups_pending() == 0; })) return;
+    if (network.cleanups_pending() == before) return;
+  }
 }
 
 void Port::reset() {
@@ -148,8 +160,8 @@ void Port::close() noexcept {
   const std::shared_ptr<Port> keep_alive = find(state_.port_id);
   eventfd_write(closing_.get(), 1);
   if (control_thread_) control_thread_->join(kRequestLimit);  // Its steps never block.
-  services_.end();
   Lock lock{control_};
+  services_.end();
   if (state_.run.rx_queues != 0) bring_to_rest(lock);
   lifecycle_.stop();
   if (state_.quarantine) {
@@ -166,7 +178,9 @@ void Port::close() noexcept {
   }
   closed_ = true;
   lock.unlock();
-  cancel_events(state_.port_id);
+  if (!cancel_events(state_.port_id)) {
+    log(Level::kWarning, state_.name, "closed while an event callback has not returned");
+  }
   // The burst that never returned may still be using the queues, so they are never freed.
   if (lifecycle_.data_path() != nullptr) new (std::nothrow) std::shared_ptr{keep_alive};
   enter_in_table(state_.port_id, nullptr);
@@ -201,9 +215,8 @@ Lifecycle::Wakers Port::step() noexcept {
 }
 
 bool Port::drive(Lock& lock, Duration patience, const std::function<bool()>& done) {
-  const Instant deadline = Clock::now() + patience;
-  while (!closed_) {
-    const bool expired = Clock::now() > deadline;
+  for (Stopwatch waited; !closed_;) {
+    const bool expired = waited.read(Clock::now()) > patience;
     Lifecycle::Wakers wakers = step();
     if (done()) return true;
     if (expired) return false;
@@ -225,27 +238,38 @@ void Port::drive_request(Lock& lock, const std::function<bool()>& done) {
 }
 
 void Port::begin_background_work() {
-  services_.begin([this] {
-    if (const Lock lock{control_, std::try_to_lock}) step();
-  });
+  services_.begin([this] { step(); });
   control_thread_.emplace("net_ib-mad", [this] { stand_in_for_service(); });
 }
 
 void Port::stand_in_for_service() {
   std::uint64_t steps_seen = services_.mad_steps();
   std::array<pollfd, 4> fds{{{closing_.get(), POLLIN, 0}}};
+  Instant due{};
+  Instant next_priority_check{};
   while (fds[0].revents == 0) {
+    if (const Instant now = Clock::now(); now - due > kStarvation && now >= next_priority_check) {
+      next_priority_check = now + kPriorityCheckInterval;
+      if (!outrank_real_time_threads()) {
+        next_priority_check = kNever;
+        log(Level::kWarning, state_.name,
+            "real-time lcores can starve the driver's threads, which may not outrank them: leave "
+            "one CPU out of the lcores, or raise RLIMIT_RTPRIO above their priority");
+      }
+    }
     const std::uint64_t steps = services_.mad_steps();
     mad_on_service_ = std::exchange(steps_seen, steps) != steps;
     if (mad_on_service_) {
-      wait_for(std::span{fds}.first(1), Clock::now() + kServiceAbsence);
+      due = Clock::now() + kServiceAbsence;
+      wait_for(std::span{fds}.first(1), due);
       continue;
     }
     Lock lock{control_};
     const Lifecycle::Wakers wakers = step();
     lock.unlock();
     std::ranges::copy(wakers.fds, fds.begin() + 1);
-    wait_for(fds, wakers.deadline);
+    due = std::max(wakers.deadline, Clock::now());
+    wait_for(fds, due);
   }
 }
 

@@ -61,8 +61,8 @@ class Port {
   void begin_background_work();
   void stand_in_for_service();
 
-  std::mutex control_;
   Services& services_;
+  std::mutex& control_;
   PortState state_;
   Lifecycle lifecycle_;
   StatusBoard board_;

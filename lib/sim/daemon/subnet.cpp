@@ -2,6 +2,8 @@
 
 #include <infiniband/verbs.h>
 
+#include <filesystem>
+
 #include "ibpmd/sim/fabric/pma.hpp"
 
 namespace ibpmd::sim {
@@ -158,6 +160,11 @@ void Subnet::set_is_sm(HostPort& port, bool is_sm) {
 
 void Subnet::set_tenant(HostPort& port, Tenant* tenant) {
   port.tenant = tenant;
+  // A Linux guest is the host's kernel IPoIB, whose interfaces the host's programs cannot see.
+  if (tenant) {
+    std::filesystem::create_directories(folder_ + "/hosts/" + port.device.host.name +
+                                        "/sys/module/ib_ipoib");
+  }
   invalidate_routes();
 }
 

@@ -12,6 +12,8 @@ namespace {
 
 constexpr std::string_view kDeviceClass = "/sys/class/infiniband", kNodeFolder = "/dev/infiniband";
 
+constexpr std::string_view kIpoibModule = "/sys/module/ib_ipoib";
+
 constinit PerProcess<HostClient> attribute_client;
 
 void fill(int fd, const Client::Answer& value) {
@@ -78,7 +80,8 @@ bool is_redirected(const char* path) noexcept {
     while (same < prefix.size() && path[same] == prefix[same]) ++same;
     return same == prefix.size();
   };
-  return (starts_with(kDeviceClass) || starts_with(kNodeFolder)) && getenv(protocol::kHostVariable);
+  return (starts_with(kDeviceClass) || starts_with(kNodeFolder) || starts_with(kIpoibModule)) &&
+         getenv(protocol::kHostVariable);
 }
 
 std::string redirect(const char* path) {

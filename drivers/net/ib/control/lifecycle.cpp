@@ -114,7 +114,12 @@ Lifecycle::Wakers Lifecycle::step(Instant now) noexcept {
 
 void Lifecycle::keep_time(Instant now) noexcept {
   Snapshot& snapshot = port_.snapshot;
-  const Duration step = std::min(now - std::exchange(last_step_, now), kLongestStep);
+  const Duration gap = now - std::exchange(last_step_, now);
+  const Duration step = std::min(gap, kLongestStep);
+  if (gap > Stopwatch::kLongestGap) {
+    recovery_.on_pause(gap - step);
+    running_since_ += gap - step;
+  }
   snapshot.run_time.store(snapshot.run_time.load() + step, std::memory_order_relaxed);
   if (!started_ || broadcast_group()) link_last_up_ = now;
   snapshot.link_given_up.store(now - link_last_up_ >= kLinkPatience && !recovery_.is_under_way(),

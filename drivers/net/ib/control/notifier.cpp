@@ -1,10 +1,13 @@
 #include "control/notifier.hpp"
 
 #include <rte_alarm.h>
+#include <rte_interrupts.h>
 
 #include <array>
 #include <mutex>
 #include <optional>
+
+#include "patience.hpp"
 
 namespace ibpmd::driver {
 namespace {
@@ -27,14 +30,25 @@ class EventQueue {
 
   std::optional<rte_eth_event_type> pop() {
     const std::lock_guard lock{mutex_};
-    scheduled_ = first_ < released_;
+    scheduled_ = delivering_ = first_ < released_;
     return scheduled_ ? std::optional{events_[first_++ % events_.size()]} : std::nullopt;
   }
 
-  void unschedule(bool drop_events) {
+  void unschedule() {
     const std::lock_guard lock{mutex_};
     scheduled_ = false;
-    if (drop_events) first_ = end_;
+  }
+
+  // True if an alarm is set for them, and has not gone off yet.
+  bool drop_events() {
+    const std::lock_guard lock{mutex_};
+    first_ = end_;
+    return !delivering_ && std::exchange(scheduled_, false);
+  }
+
+  bool is_delivering() {
+    const std::lock_guard lock{mutex_};
+    return delivering_;
   }
 
  private:
@@ -44,6 +58,7 @@ class EventQueue {
   std::size_t released_ = 0;
   std::size_t end_ = 0;
   bool scheduled_ = false;
+  bool delivering_ = false;
 };
 
 constinit std::array<EventQueue, RTE_MAX_ETHPORTS> event_queues;
@@ -64,12 +79,15 @@ void raise_event(std::uint16_t port_id, rte_eth_event_type event) noexcept {
 void release_events(std::uint16_t port_id) noexcept {
   EventQueue& queue = event_queues[port_id];
   // Without an alarm they wait for the next call.
-  if (queue.release() && rte_eal_alarm_set(1, deliver_events, &queue) != 0) queue.unschedule(false);
+  if (queue.release() && rte_eal_alarm_set(1, deliver_events, &queue) != 0) queue.unschedule();
 }
 
-void cancel_events(std::uint16_t port_id) noexcept {
-  event_queues[port_id].unschedule(true);
-  rte_eal_alarm_cancel(deliver_events, &event_queues[port_id]);
+bool cancel_events(std::uint16_t port_id) noexcept {
+  EventQueue& queue = event_queues[port_id];
+  // Only then, because it spins for as long as the alarm's callback runs.
+  if (queue.drop_events()) rte_eal_alarm_cancel(deliver_events, &queue);
+  return rte_thread_is_intr() != 0 ||
+         wait_until(std::chrono::seconds{1}, [&] { return !queue.is_delivering(); });
 }
 
 }  // namespace ibpmd::driver

@@ -11,7 +11,7 @@ void raise_event(std::uint16_t port_id, rte_eth_event_type event) noexcept;
 void release_events(std::uint16_t port_id) noexcept;
 
 // Drops the events that wait, and waits for a callback that is running, unless it is the caller.
-// Do not hold the port's control lock.
-void cancel_events(std::uint16_t port_id) noexcept;
+// False if that has not returned within a second. Do not hold the port's control lock.
+[[nodiscard]] bool cancel_events(std::uint16_t port_id) noexcept;
 
 }  // namespace ibpmd::driver

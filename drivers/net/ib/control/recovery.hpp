@@ -32,6 +32,10 @@ class Recovery {
   void forget();
   void note_cause(std::string cause) noexcept;
   void poll(Instant now);
+  // The process has not run for that long, and so has not looked for the device.
+  void on_pause(Duration length) noexcept {
+    if (state_ != State::kNone) give_up_at_ += length;
+  }
 
   [[nodiscard]] bool is_under_way() const noexcept { return state_ == State::kUnderWay; }
   [[nodiscard]] bool has_failed() const noexcept { return state_ == State::kFailed; }

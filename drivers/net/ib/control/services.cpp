@@ -5,9 +5,9 @@
 #include <rte_service_component.h>
 
 #include <map>
-#include <thread>
 
 #include "log.hpp"
+#include "patience.hpp"
 
 namespace ibpmd::driver {
 namespace {
@@ -15,13 +15,28 @@ namespace {
 // Each step makes a system call, and the service may share its lcore with a poller.
 constexpr unsigned kMadStepsPerSecond = 5000;
 
+// How long an lcore may take to leave a service that has been stopped.
+constexpr std::chrono::milliseconds kServiceExitPatience{200};
+
+struct ServicesByPort {
+  std::mutex mutex;
+  std::map<std::string, std::unique_ptr<Services>> all;
+};
+
+ServicesByPort& services_by_port() {
+  static auto& table = *new ServicesByPort;  // Service lcores may outlive exit()'s destructors.
+  return table;
+}
+
+bool is_running_service_lcore(std::uint32_t lcore) noexcept {
+  return rte_service_lcore_may_be_active(lcore) == 1;
+}
+
 // EAL maps services to lcores once, at the end of rte_eal_init(). A hot-plugged port's join in.
 void map_to_running_lcore(std::uint32_t service) {
-  std::array<std::uint32_t, RTE_MAX_LCORE> lcores{};
-  const int count = rte_service_lcore_list(lcores.data(), lcores.size());
   std::optional<std::uint32_t> least_busy;
-  for (const std::uint32_t lcore : std::span{lcores}.first(std::max(count, 0))) {
-    if (rte_service_lcore_may_be_active(lcore) != 1) continue;
+  for (std::uint32_t lcore = 0; lcore < RTE_MAX_LCORE; ++lcore) {
+    if (!is_running_service_lcore(lcore)) continue;
     if (!least_busy ||
         rte_service_lcore_count_services(lcore) < rte_service_lcore_count_services(*least_busy)) {
       least_busy = lcore;
@@ -32,47 +47,73 @@ void map_to_running_lcore(std::uint32_t service) {
   }
 }
 
-void register_service(const std::string& port, const char* role, rte_service_func callback,
-                      void* argument) {
+std::optional<std::uint32_t> register_service(const std::string& name, rte_service_func callback,
+                                              void* argument) {
   rte_service_spec spec{};
-  snprintf(spec.name, sizeof spec.name, "%s_%s", port.c_str(), role);
+  name.copy(spec.name, sizeof spec.name - 1);
   spec.callback = callback;
   spec.callback_userdata = argument;
   spec.socket_id = SOCKET_ID_ANY;
   std::uint32_t id = 0;
   if (rte_service_component_register(&spec, &id) != 0) {
-    return log(Level::kWarning, port, "DPDK has no room for service {}; the port works without",
-               spec.name);
+    log(Level::kWarning, "net_ib", "DPDK has no room for service {}; the port works without", name);
+    return std::nullopt;
   }
-  rte_service_component_runstate_set(id, 1);
   map_to_running_lcore(id);
+  return id;
+}
+
+// DPDK never clears its mark of an active service on an lcore that has unmapped it.
+bool may_be_running(std::uint32_t service) noexcept {
+  if (rte_service_may_be_active(service) != 1) return false;
+  for (std::uint32_t lcore = 0; lcore < RTE_MAX_LCORE; ++lcore) {
+    if (is_running_service_lcore(lcore) && rte_service_map_lcore_get(service, lcore) == 1) {
+      return true;
+    }
+  }
+  return false;
 }
 
 }  // namespace
 
 Services& Services::for_port(const std::string& name) {
-  static std::mutex mutex;
-  static auto& all = *new std::map<std::string, std::unique_ptr<Services>>;
-  const std::lock_guard lock{mutex};
-  std::unique_ptr<Services>& services = all[name];
+  const std::lock_guard lock{services_by_port().mutex};
+  std::unique_ptr<Services>& services = services_by_port().all[name];
   if (!services) services.reset(new Services{name});
   return *services;
 }
 
+void Services::give_back_idle() noexcept {
+  const std::lock_guard lock{services_by_port().mutex};
+  for (const auto& [name, services] : services_by_port().all) {
+    if (!services || services->in_use_) continue;
+    for (std::optional<std::uint32_t>& id : services->ids_) {
+      if (!id) continue;
+      rte_service_component_runstate_set(*id, 0);
+      // Unregistering clears the callback under an lcore's feet. The next call tries again.
+      if (!wait_until(kServiceExitPatience, [&] { return !may_be_running(*id); })) continue;
+      rte_service_component_unregister(*std::exchange(id, std::nullopt));
+    }
+  }
+}
+
 void Services::begin(std::function<void()> step) {
   step_ = std::move(step);
-  if (!std::exchange(registered_, true)) {
-    register_service(name_, "poller", run_poller, this);
-    register_service(name_, "mad", run_mad, this);
+  give_back_idle();
+  const std::lock_guard lock{services_by_port().mutex};
+  in_use_ = true;
+  const std::array callbacks{run_poller, run_mad};
+  for (std::size_t index = 0; index < ids_.size(); ++index) {
+    std::optional<std::uint32_t>& id = ids_[index];
+    if (!id) id = register_service(names_[index], callbacks[index], this);
+    if (id) rte_service_component_runstate_set(*id, 1);
   }
-  mad_gate_.open();
 }
 
 void Services::end() noexcept {
-  mad_gate_.close();
-  Gate::settle();
-  // A step never blocks, so this ends as soon as its lcore gets the CPU.
-  while (!mad_gate_.is_empty()) std::this_thread::yield();
+  step_ = nullptr;
+  const std::lock_guard lock{services_by_port().mutex};
+  in_use_ = false;
 }
 
 std::int32_t Services::run_poller(void* self) noexcept {
@@ -86,11 +127,12 @@ std::int32_t Services::run_poller(void* self) noexcept {
 std::int32_t Services::run_mad(void* self) noexcept {
   auto& services = *static_cast<Services*>(self);
   const std::uint64_t now = rte_get_timer_cycles();
-  if (now < services.next_step_cycles_ || !services.mad_gate_.enter()) return -EAGAIN;
+  if (now < services.next_step_cycles_) return -EAGAIN;
   services.next_step_cycles_ = now + rte_get_timer_hz() / kMadStepsPerSecond;
   services.mad_steps_.add();
+  const std::unique_lock lock{services.control_lock_, std::try_to_lock};
+  if (!lock || !services.step_) return -EAGAIN;
   services.step_();
-  services.mad_gate_.leave();
   return 0;
 }
 

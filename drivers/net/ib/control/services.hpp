@@ -2,41 +2,48 @@
 #pragma once
 
 #include <functional>
+#include <mutex>
 #include <string>
 
 #include "port_state.hpp"
 
 namespace ibpmd::driver {
 
-// They are never unregistered, since rte_eal_cleanup() frees the service table before it removes
-// devices. They idle when their port has gone, and serve the next port of the same name.
+// The object outlives its port, and serves the next of the same name. So an lcore that is preempted
+// in a callback never holds up a close, and never returns to freed memory.
 class Services {
  public:
   [[nodiscard]] static Services& for_port(const std::string& name);
+  // Unregisters the services of ports that have ended. Not while a device is being removed:
+  // rte_eal_cleanup() does that after it has freed the service table.
+  static void give_back_idle() noexcept;
 
   [[nodiscard]] PollerTarget& poller_target() noexcept { return poller_target_; }
+  [[nodiscard]] std::mutex& control_lock() noexcept { return control_lock_; }
 
-  // Registers the services, if that has not been done, and has NAME_mad call `step`.
+  // These two need the control lock. From one to the other, NAME_mad calls `step` with it held.
   void begin(std::function<void()> step);
-  // After this `step` is not running, and is not called again.
   void end() noexcept;
 
   // Changes for as long as a service lcore runs NAME_mad.
   [[nodiscard]] std::uint64_t mad_steps() const noexcept { return mad_steps_.get(); }
 
  private:
-  explicit Services(std::string name) : name_{std::move(name)} {}
+  explicit Services(const std::string& name) : names_{name + "_poller", name + "_mad"} {}
 
   static std::int32_t run_poller(void* self) noexcept;
   static std::int32_t run_mad(void* self) noexcept;
 
   PollerTarget poller_target_;
-  alignas(RTE_CACHE_LINE_SIZE) Gate mad_gate_;
+  alignas(RTE_CACHE_LINE_SIZE) std::mutex control_lock_;
   std::function<void()> step_;
   std::uint64_t next_step_cycles_ = 0;
   Counter mad_steps_;
-  const std::string name_;
-  bool registered_ = false;
+
+  // Guarded by the lock of the table of all of them.
+  const std::array<std::string, 2> names_;
+  std::array<std::optional<std::uint32_t>, 2> ids_;
+  bool in_use_ = false;
 };
 
 }  // namespace ibpmd::driver

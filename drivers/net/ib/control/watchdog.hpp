@@ -4,13 +4,13 @@
 #include <cstdint>
 #include <utility>
 
-#include "ibpmd/base/time.hpp"
+#include "ibpmd/base/stopwatch.hpp"
 
 namespace ibpmd::driver {
 
 // It judges only work that must complete: the service's sends, and a datagram to ourselves. So
 // overload, an empty pool and an application that does not poll never look like a fault. It counts
-// checks and not time, so neither does a process that was stopped for a while.
+// only time in which it ran, so neither does a process that is paused or starved.
 class Watchdog {
  public:
   // Running totals.
@@ -28,12 +28,12 @@ class Watchdog {
   Watchdog(Duration period, bool hears_itself) noexcept
       : interval_{period / kChecksInPeriod}, hears_itself_{hears_itself} {}
 
-  [[nodiscard]] bool is_due(Instant now) const noexcept {
-    return interval_ != Duration::zero() && now >= next_check_;
+  [[nodiscard]] bool is_due(Instant now) noexcept {
+    return interval_ != Duration::zero() && ran_.read(now) >= next_check_;
   }
 
   [[nodiscard]] Verdict check(const Observation& seen, Instant now) noexcept {
-    next_check_ = now + interval_;
+    next_check_ = ran_.read(now) + interval_;
     const Observation before = std::exchange(last_, seen);
     const bool silent = hears_itself_ && seen.receives == before.receives;
     // One poll may have started before the probe arrived.
@@ -62,7 +62,8 @@ class Watchdog {
   bool hears_itself_;
   bool probed_ = false;
   unsigned strikes_ = 0;
-  Instant next_check_{};
+  Stopwatch ran_;
+  Duration next_check_{};
   Observation last_;
 };
 

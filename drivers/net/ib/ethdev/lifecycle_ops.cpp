@@ -138,7 +138,10 @@ void add_lifecycle(eth_dev_ops& operations) {
   operations.dev_start = start;
   operations.dev_stop = stop;
   operations.dev_close = [](rte_eth_dev* dev) {
-    return on_port(dev, [](Port& port) { port.close(); });
+    return on_port(dev, [](Port& port) {
+      port.close();
+      Services::give_back_idle();
+    });
   };
   operations.dev_reset = [](rte_eth_dev* dev) {
     return on_port(dev, [](Port& port) { port.reset(); });

@@ -2,6 +2,7 @@
 #include <thread>
 
 #include "ethdev/operations.hpp"
+#include "patience.hpp"
 
 namespace ibpmd::driver {
 namespace {
@@ -37,10 +38,8 @@ int set_up_tx_queue(rte_eth_dev* dev, std::uint16_t index, std::uint16_t descrip
 void shut(Gate& gate) {
   gate.close();
   Gate::settle();
-  const Instant deadline = Clock::now() + std::chrono::seconds{1};
-  while (!gate.is_empty()) {
-    if (Clock::now() > deadline) fail(EBUSY, "cannot stop the queue: a burst has not returned");
-    std::this_thread::yield();
+  if (!wait_until(std::chrono::seconds{1}, [&] { return gate.is_empty(); })) {
+    fail(EBUSY, "cannot stop the queue: a burst has not returned");
   }
 }
 

@@ -93,7 +93,7 @@ int remove_device(rte_vdev_device* vdev) noexcept {
   rte_eth_dev* dev = rte_eth_dev_allocated(rte_vdev_device_name(vdev));
   // A secondary process still finds a port that it has closed, since the primary has it.
   if (dev == nullptr || dev->state == RTE_ETH_DEV_UNUSED) return 0;
-  dev->dev_ops->dev_close(dev);
+  if (const auto port = Port::find(dev->data->port_id)) port->close();
   return rte_eth_dev_release_port(dev);
 }
 

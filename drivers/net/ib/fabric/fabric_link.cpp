@@ -33,10 +33,15 @@ mad::JoinState to_mad(ipoib::JoinState state) { return mad::JoinState{raw(state)
 void FabricLink::connect(DataPath& data_path, const Gid& gid) {
   data_path_ = &data_path;
   gid_ = gid;
+  memberships_.on_link_up(Clock::now());
 }
 
 void FabricLink::disconnect() {
   ++connection_;
+  memberships_.on_link_down();
+  for (const HeldJoin& held : std::exchange(held_joins_, {})) {
+    memberships_.end_join({held.join.mgid, held.join.state}, true);
+  }
   for (const auto& [request, id] : std::exchange(at_sa_, {})) engine_.cancel(id);
   for (const auto& [request, result] : std::exchange(paths_, {})) {
     if (result) release(result->handle);
@@ -50,6 +55,7 @@ void FabricLink::disconnect() {
 }
 
 void FabricLink::report_to(ipoib::Interface& interface, Instant now) {
+  tend_memberships(now);
   while (!joins_.empty()) {
     const auto next = std::move(joins_.front());
     joins_.pop_front();
@@ -86,8 +92,37 @@ void FabricLink::resolve_path(ipoib::RequestId request, const Gid& destination) 
 }
 
 void FabricLink::join(ipoib::RequestId request, const ipoib::JoinRequest& join) {
+  memberships_.begin_join({join.mgid, join.state});
+  if (memberships_.may_join({join.mgid, join.state})) return send_join(request, join);
+  // Only as long as a Delete can take, since its sender may have been paused.
+  held_joins_.push_back({request, join, Clock::now() + kCleanupOptions.deadline});
+}
+
+void FabricLink::tend_memberships(Instant now) {
+  for (const HeldJoin& held : std::exchange(held_joins_, {})) {
+    if (now >= held.until || memberships_.may_join({held.join.mgid, held.join.state})) {
+      send_join(held.request, held.join);
+    } else {
+      held_joins_.push_back(held);
+    }
+  }
+  for (const GroupKey& key : memberships_.take_leaves(now)) {
+    const auto on_answer = [this, key](const mad::Reply<std::monostate>& reply) {
+      memberships_.end_leave(key, reply || reply.error().kind == mad::Failure::Kind::kRefused);
+    };
+    try {
+      engine_.submit(mad::sa::leave(key.mgid, gid_, to_mad(key.state)), on_answer, kCleanupOptions);
+    } catch (const std::bad_alloc&) {
+      memberships_.end_leave(key, false);
+    }
+  }
+}
+
+void FabricLink::send_join(ipoib::RequestId request, const ipoib::JoinRequest& join) {
   const Ticket ticket{request, connection_};
   const auto on_answer = [this, ticket, join](const mad::Reply<mad::McMemberRecord>& reply) {
+    memberships_.end_join({join.mgid, join.state},
+                          !reply && reply.error().kind == mad::Failure::Kind::kRefused);
     if (!is_current(ticket)) return;
     at_sa_.erase(ticket.request);
     if (!reply) return void(joins_.emplace_back(ticket.request, to_failure(reply.error())));
@@ -147,7 +182,7 @@ void FabricLink::stop_receiving(const Gid& mgid) {
 }
 
 void FabricLink::leave(const Gid& mgid, ipoib::JoinState state) {
-  if (port_.devargs.ipoib.leave_groups) submit_cleanup(mad::sa::leave(mgid, gid_, to_mad(state)));
+  memberships_.give_up({mgid, state});
 }
 
 void FabricLink::submit_cleanup(mad::Query<std::monostate> query) {

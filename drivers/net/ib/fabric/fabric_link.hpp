@@ -5,6 +5,7 @@
 #include <set>
 
 #include "data_path.hpp"
+#include "fabric/memberships.hpp"
 #include "ibpmd/ipoib/control/interface.hpp"
 #include "ibpmd/mad/engine.hpp"
 
@@ -12,8 +13,11 @@ namespace ibpmd::driver {
 
 class FabricLink final : public ipoib::Link {
  public:
-  FabricLink(PortState& port, mad::Engine& engine, CommandThread& commands)
-      : port_{port}, engine_{engine}, commands_{commands} {}
+  FabricLink(PortState& port, mad::Engine& engine, CommandThread& commands, Guid guid)
+      : port_{port},
+        engine_{engine},
+        commands_{commands},
+        memberships_{port.devargs.leave_groups, guid} {}
 
   // Call these before the interface attaches, and after it has detached.
   void connect(DataPath& data_path, const Gid& gid);
@@ -23,7 +27,10 @@ class FabricLink final : public ipoib::Link {
   void report_to(ipoib::Interface& interface, Instant now);
   // Asks the SA for something whose outcome does not matter, but that a stop should wait for.
   void submit_cleanup(mad::Query<std::monostate> query);
-  [[nodiscard]] bool has_cleanup_pending() const noexcept { return cleanups_ != 0; }
+  [[nodiscard]] std::size_t cleanups_pending() const noexcept {
+    return cleanups_ + memberships_.leaves_pending();
+  }
+  void leave_groups() { memberships_.on_stopped(); }
 
   // Whether the send queue has been full since the last call.
   [[nodiscard]] bool take_congested() noexcept { return std::exchange(congested_, false); }
@@ -48,6 +55,15 @@ class FabricLink final : public ipoib::Link {
     std::uint64_t connection;
   };
 
+  // A join that waits for somebody's Delete of the same membership to be answered.
+  struct HeldJoin {
+    ipoib::RequestId request;
+    ipoib::JoinRequest join;
+    Instant until;
+  };
+
+  void send_join(ipoib::RequestId request, const ipoib::JoinRequest& join);
+  void tend_memberships(Instant now);
   [[nodiscard]] bool is_current(const Ticket& ticket) const noexcept;
   void on_joined(const Ticket& ticket, const ipoib::JoinRequest& join,
                  const ipoib::Membership& membership);
@@ -56,6 +72,8 @@ class FabricLink final : public ipoib::Link {
   PortState& port_;
   mad::Engine& engine_;
   CommandThread& commands_;
+  Memberships memberships_;
+  std::vector<HeldJoin> held_joins_;
   DataPath* data_path_ = nullptr;
   Gid gid_;
   bool congested_ = false;

@@ -21,7 +21,7 @@ Network::Network(PortState& port, CommandThread& commands, Guid guid, PKey pkey)
     : port_{port},
       commands_{commands},
       engine_{raw(guid) + port.devargs.ipoib.id},
-      link_{port, engine_, commands} {
+      link_{port, engine_, commands, guid} {
   ipoib::Config config = port.devargs.ipoib;
   config.port_guid = guid;
   config.pkey = pkey;
@@ -116,6 +116,7 @@ Instant Network::poll(Instant now, mad::UmadPort& mad, bool readable, DataPath* 
   if (readable || now >= engine_.next_deadline()) engine_.poll(now, mad);
   link_.report_to(*interface_, now);
   if (data_path != nullptr) {
+    follow_receiver(*data_path, now);
     take_datagrams(*data_path, now);
     take_frames(now);
   }
@@ -126,6 +127,15 @@ Instant Network::poll(Instant now, mad::UmadPort& mad, bool readable, DataPath* 
   }
   if (now >= engine_.next_deadline()) engine_.poll(now, mad);
   return std::min(interface_due, engine_.next_deadline());
+}
+
+void Network::follow_receiver(const DataPath& data_path, Instant now) {
+  const std::uint64_t bursts = data_path.rx_bursts();
+  if (std::exchange(rx_bursts_, bursts) < bursts) interface_->on_polled(now);
+  const Snapshot::Totals& counted = port_.snapshot.counted;
+  const std::uint64_t lost =
+      counted.service[Stat::kRxOutOfBuffer].get() + counted.poller[Stat::kRxControlOverflow].get();
+  if (std::exchange(arrivals_lost_, lost) != lost) interface_->on_arrivals_lost(now);
 }
 
 void Network::take_datagrams(DataPath& data_path, Instant now) {

@@ -29,7 +29,9 @@ class Network {
   // Does what is due, and returns when to call again. `readable`: a MAD is waiting.
   Instant poll(Instant now, mad::UmadPort& mad, bool readable, DataPath* data_path);
   [[nodiscard]] bool is_stalled() const noexcept { return stalled_; }
-  [[nodiscard]] bool has_cleanup_pending() const noexcept { return link_.has_cleanup_pending(); }
+  // For a port that has stopped. poll() sends the leaves, which count as cleanups until they end.
+  void leave_groups() { link_.leave_groups(); }
+  [[nodiscard]] std::size_t cleanups_pending() const noexcept { return link_.cleanups_pending(); }
 
   [[nodiscard]] ipoib::Interface& interface() const noexcept { return *interface_; }
   [[nodiscard]] mad::Engine& engine() noexcept { return engine_; }
@@ -40,6 +42,7 @@ class Network {
   void on_subnet_change(const hca::OpenPort& port);
   void take_datagrams(DataPath& data_path, Instant now);
   void take_frames(Instant now);
+  void follow_receiver(const DataPath& data_path, Instant now);
   void watch(DataPath& data_path, Instant now);
 
   PortState& port_;
@@ -57,6 +60,8 @@ class Network {
 
   std::optional<Watchdog> watchdog_;
   bool stalled_ = false;
+  std::uint64_t rx_bursts_ = 0;
+  std::uint64_t arrivals_lost_ = 0;
 };
 
 }  // namespace ibpmd::driver

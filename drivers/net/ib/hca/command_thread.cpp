@@ -22,6 +22,7 @@ struct CommandThread::Shared {
   bool running = false;
   std::atomic<Instant> last_answer{};
   bool ending = false;
+  pid_t thread_id = 0;
 };
 
 CommandThread::CommandThread(Duration deadline)
@@ -41,6 +42,7 @@ void CommandThread::serve(Shared& shared) noexcept {
   hca::last_answer = &shared.last_answer;
   hca::Adapter adapter;
   std::unique_lock lock{shared.mutex};
+  shared.thread_id = gettid();
   for (;;) {
     shared.changed.wait(lock, [&] { return shared.ending || !shared.waiting.empty(); });
     if (shared.waiting.empty()) return;
@@ -70,11 +72,31 @@ void CommandThread::collect() {
 
 int CommandThread::fd() const noexcept { return shared_->wake.get(); }
 
-std::optional<std::string_view> CommandThread::overdue(Instant now) const {
-  const std::lock_guard lock{shared_->mutex};
+std::optional<std::string_view> CommandThread::overdue(Instant now) {
+  // Each look reads a file, and most commands are done before the first.
+  constexpr std::chrono::milliseconds kLookInterval{10};
+  std::unique_lock lock{shared_->mutex};
   if (!shared_->running) return std::nullopt;
-  const Job& job = *shared_->waiting.front();
-  return now > shared_->last_answer.load() + job.allowed ? std::optional{job.step} : std::nullopt;
+  const std::string_view step = shared_->waiting.front()->step;
+  const Duration allowed = shared_->waiting.front()->allowed;
+  const Instant answered = shared_->last_answer.load();
+  const pid_t thread_id = shared_->thread_id;
+  lock.unlock();
+
+  if (silence_.since != answered) {
+    silence_ = {.since = answered, .looked = now};
+    silence_.stopwatch.skip_to(now);
+  }
+  if (now - silence_.looked >= kLookInterval) {
+    silence_.looked = now;
+    if (is_runnable(thread_id)) silence_.stopwatch.skip_to(now);
+    silence_.asleep = silence_.stopwatch.read(now);
+    // The kernel may also spin while it waits for the firmware.
+    const Duration cpu = thread_.cpu_time();
+    if (!silence_.cpu_at_first) silence_.cpu_at_first = cpu;
+    silence_.on_cpu = cpu - *silence_.cpu_at_first;
+  }
+  return silence_.asleep + silence_.on_cpu > allowed ? std::optional{step} : std::nullopt;
 }
 
 bool CommandThread::finish(Duration patience) noexcept {

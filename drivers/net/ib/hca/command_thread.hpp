@@ -8,6 +8,7 @@
 
 #include "control_thread.hpp"
 #include "hca/adapter.hpp"
+#include "ibpmd/base/stopwatch.hpp"
 
 namespace ibpmd::driver {
 
@@ -35,8 +36,9 @@ class CommandThread {
   void collect();
   // Readable when collect() has something to do.
   [[nodiscard]] int fd() const noexcept;
-  // The step of a command that is past its deadline.
-  [[nodiscard]] std::optional<std::string_view> overdue(Instant now) const;
+  // The step of a command that is past its deadline. Call it often. Time does not count while the
+  // process is paused, or the thread waits for a CPU.
+  [[nodiscard]] std::optional<std::string_view> overdue(Instant now);
 
   // Lets the thread run what is queued, close the adapter and end. False if it takes longer.
   bool finish(Duration patience) noexcept;
@@ -81,10 +83,21 @@ class CommandThread {
 
   struct Shared;
 
+  // What overdue() has seen since the adapter last answered.
+  struct Silence {
+    Instant since{};
+    Instant looked{};
+    Stopwatch stopwatch{};
+    Duration asleep{};
+    std::optional<Duration> cpu_at_first{};
+    Duration on_cpu{};
+  };
+
   void submit(std::unique_ptr<Job> job, std::string_view step, Duration extra_time);
   static void serve(Shared& shared) noexcept;
 
   Duration deadline_;
+  Silence silence_;
   std::shared_ptr<Shared> shared_;
   ControlThread thread_;
 };

@@ -5,7 +5,7 @@
 
 #include "hca/endpoint.hpp"
 #include "hca/mlx5_rings.hpp"
-#include "ibpmd/base/time.hpp"
+#include "ibpmd/base/stopwatch.hpp"
 
 namespace ibpmd::driver::hca {
 namespace {
@@ -133,9 +133,8 @@ class SelfCheck {
 
   template <class Condition>
   bool await(const Condition& condition) {
-    const Instant deadline = Clock::now() + kPatience;
-    for (;;) {
-      const bool expired = Clock::now() > deadline;
+    for (Stopwatch waited;;) {
+      const bool expired = waited.read(Clock::now()) > kPatience;
       if (condition()) return true;
       (void)sends_.completed();  // A failed send shows only there.
       if (expired || fault_.get().kind != CompletionFault::Kind::kNone) return false;
@@ -226,9 +225,9 @@ class OrderingCheck {
 
   // It spins at first, so as to look at the bytes as soon as a burst could.
   static bool completes(ibv_cq* queue) {
-    const Instant start = Clock::now();
+    Stopwatch stopwatch;
     for (ibv_wc completion{};;) {
-      const Duration waited = Clock::now() - start;
+      const Duration waited = stopwatch.read(Clock::now());
       const int polled = ibv_poll_cq(queue, 1, &completion);
       if (polled != 0) return polled > 0 && completion.status == IBV_WC_SUCCESS;
       if (waited > kPatience) return false;
