@@ -6,7 +6,7 @@ shell_core_dep = declare_dependency(
 
 ibpmd_shell = executable('ibpmd-shell',
   'fabric_commands.cpp', 'forwarding.cpp', 'forwarding_commands.cpp', 'ib_commands.cpp',
-  'main.cpp', 'ping_command.cpp', 'port_commands.cpp', 'runtime_commands.cpp', 'session.cpp',
+  'main.cpp', 'ping_command.cpp', 'port_commands.cpp', 'runtime_commands.cpp', 'session.cpp', 'silence.cpp',
   'terminal.cpp',
   dependencies: [shell_core_dep, mad_dep], override_options: app_options,
   install: true, install_rpath: app_rpath)

@@ -5,6 +5,7 @@
 #include "common/program.hpp"
 #include "shell/echo.hpp"
 #include "shell/session.hpp"
+#include "shell/silence.hpp"
 
 namespace ibpmd::shell {
 namespace {
@@ -38,12 +39,16 @@ class BorrowedQueues {
 class Ping {
  public:
   Ping(const app::Port& port, const app::Endpoints& ends, bool quiet)
-      : port_{port}, ends_{ends}, quiet_{quiet} {}
+      : port_{port}, ends_{ends}, quiet_{quiet}, silence_{port, ends.destination} {}
 
   void send(std::size_t payload_size) {
     requests_.push_back({Clock::now()});
     const Echo echo{id_, static_cast<std::uint16_t>(requests_.size())};
-    port_.send_copy(0, make_echo_request(ends_, echo, payload_size));
+    if (port_.send_copy(0, make_echo_request(ends_, echo, payload_size))) silence_.note_sent();
+  }
+
+  void observe() {
+    if (times_.empty()) silence_.observe();
   }
 
   bool take_reply(ByteSpan bytes) {
@@ -65,7 +70,7 @@ class Ping {
   [[nodiscard]] std::size_t sent() const { return requests_.size(); }
   [[nodiscard]] std::size_t received() const { return times_.size(); }
 
-  [[nodiscard]] Output summary() const {
+  [[nodiscard]] Output summary() {
     const double loss = sent() == 0 ? 0 : 100.0 * (sent() - received()) / sent();
     Output output{app::Json::object({{"address", to_string(ends_.destination)},
                                      {"sent", sent()},
@@ -74,7 +79,7 @@ class Ping {
                   fmt::format("{} packets transmitted, {} received, {:.0f}% packet loss\n", sent(),
                               received(), loss)};
     if (times_.empty()) {
-      output.failure = explain_silence();
+      output.failure = silence_.explain();
       return output;
     }
     const auto extremes = std::ranges::minmax(times_);
@@ -92,24 +97,10 @@ class Ping {
     bool answered = false;
   };
 
-  [[nodiscard]] std::string explain_silence() const {
-    const std::string peer = to_string(ends_.destination);
-    if (!port_.link_up()) return fmt::format("no reply: the link is {}", port_.link_text());
-    if (ends_.destination.is_multicast()) return fmt::format("no member of {} replies", peer);
-    for (const auto& neighbour : app::list_of(rte_pmd_ib_get_neighbours, port_.id())) {
-      if (neighbour.resolved != 0 && app::to_ip(neighbour.ip) == ends_.destination) {
-        return peer + " is there, but does not reply; a shell needs 'set fwd icmpecho; start'";
-      }
-    }
-    return fmt::format(
-        "no reply from {}: no host in this partition has that address, or gw= does "
-        "not reach it",
-        peer);
-  }
-
   const app::Port& port_;
   const app::Endpoints ends_;
   const bool quiet_;
+  Silence silence_;
   const std::uint16_t id_ = rte_rand();
   std::vector<Request> requests_;
   std::vector<double> times_;
@@ -153,6 +144,7 @@ Output run_ping(Session& session, const Arguments& arguments) {
       next = Clock::now() + (ping.sent() == count ? timeout : interval);
     }
     queues.poll(tap);
+    ping.observe();
   }
   return ping.summary();
 }

@@ -6,7 +6,7 @@
 #include <string_view>
 #include <utility>
 
-#include "ibpmd/mad/message.hpp"
+#include "ibpmd/mad/attributes.hpp"
 #include "ibpmd/mad/transport.hpp"
 
 namespace ibpmd::mad {
@@ -73,6 +73,9 @@ class IBPMD_MAD_API Engine {
   // address differs from the last, those under way are sent again at once.
   void set_sa_address(const Address& address);
   [[nodiscard]] const Address& sa_address() const noexcept;
+  // PortInfo's two states of the local port. A request that times out while the port cannot carry
+  // it then names that as the cause.
+  void set_port_state(PortState state, std::uint8_t physical_state) noexcept;
   // Sends the SA's requests again without waiting out their back-off: for when it has restarted.
   void resend_to_sa();
 

@@ -3,6 +3,7 @@ mad_sources = files(
   'src/attributes.cpp',
   'src/client.cpp',
   'src/codec.cpp',
+  'src/diagnosis.cpp',
   'src/engine.cpp',
   'src/failure.cpp',
   'src/keeper.cpp',
@@ -33,7 +34,7 @@ mad_dep = declare_dependency(link_with: mad_libraries.get_static_lib(),
 mad_shared_dep = declare_dependency(link_with: mad_libraries.get_shared_lib(), dependencies: ib_dep)
 meson.override_dependency('ibpmd-mad', mad_shared_dep)
 
-install_headers('attributes.hpp', 'client.hpp', 'engine.hpp', 'message.hpp', 'perf.hpp', 'sa.hpp',
-  'smp.hpp', 'transport.hpp', 'umad.hpp', subdir: 'ibpmd/mad')
+install_headers('attributes.hpp', 'client.hpp', 'diagnosis.hpp', 'engine.hpp', 'message.hpp',
+  'perf.hpp', 'sa.hpp', 'smp.hpp', 'transport.hpp', 'umad.hpp', subdir: 'ibpmd/mad')
 import('pkgconfig').generate(mad_libraries,
   description: 'InfiniBand management datagrams: SA, SMP and performance clients')

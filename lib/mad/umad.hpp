@@ -3,6 +3,7 @@
 
 #include <memory>
 
+#include "ibpmd/mad/attributes.hpp"
 #include "ibpmd/mad/transport.hpp"
 
 namespace ibpmd::mad {
@@ -31,6 +32,9 @@ struct LocalPort {
   Lid lid{};
   Gid gid;
   Address sa;  // Its LID is 0 until an SM has configured the port.
+  PortState state = PortState::kDown;
+  std::uint8_t physical_state = 0;
+  std::uint32_t mbps = 0;  // The link's nominal rate.
 };
 
 // Where the SA is, given what ibv_query_port() and the port's P_Key table say. Pass the subnet

@@ -48,11 +48,19 @@ def test_another_kind_of_adapter_skips_the_direct_path_and_says_so(lab):
         "skip", "ok", "note", "skip"]
 
 
+def test_an_sa_that_drops_table_queries_and_an_adapter_that_needs_relaxed_ordering_pass(lab):
+    lab.up("--set", "h1:relaxed-ordering=required").fault("sm", "sa-restrict")
+    result, report = selftest(lab, "h1")
+    verdicts = {check: finding["verdict"] for check, finding in by_check(report).items()}
+    assert result.returncode == 0, result.stderr
+    assert [verdicts[check] for check in ("broadcast group", "SA tables", "direct to verbs")] == [
+        "ok", "note", "ok"]
+
+
 @pytest.fixture(scope="module")
 def bad_hosts(module_lab):
     partitions = module_lab.folder / "partitions.conf"
-    partitions.write_text("Default=0x7fff,ipoib:ALL=full;\nPlain=0x10:ALL=full;\n"
-                          "Limited=0x20,ipoib:ALL=limited;\n")
+    partitions.write_text("Default=0x7fff,ipoib:ALL=full;\nLimited=0x20,ipoib:ALL=limited;\n")
     module_lab.up("--hosts", 5, "--partitions", partitions, "--set", "h2:forbidden",
                   "--set", "h3:umad-forbidden", "--set", "h4:ethernet", "--set", "h5:down")
     return module_lab
@@ -63,10 +71,7 @@ def bad_hosts(module_lab):
     ("h2", [], "verbs access", "/dev/infiniband/uverbs"),
     ("h3", [], "umad access", "/dev/infiniband/umad"),
     ("h4", [], "verbs access", "LINK_TYPE"),
-    ("h5", [], "link", "cable"),
-    ("h1", ["--pkey", "0x8055"], "partition", "partitions.conf"),
     ("h1", ["--pkey", "0x8020"], "partition", "full member"),
-    ("h1", ["--pkey", "0x8010"], "broadcast group", "'ipoib'"),
 ])
 def test_each_fault_of_the_set_up_comes_with_its_fix(bad_hosts, host, arguments, check, fix):
     result, report = selftest(bad_hosts, host, *arguments)

@@ -1,7 +1,8 @@
 // The parts of the self-test, in the order in which they run.
 #pragma once
 
-#include "ibpmd/mad/attributes.hpp"
+#include "ibpmd/mad/client.hpp"
+#include "ibpmd/mad/diagnosis.hpp"
 #include "perf/selftest/findings.hpp"
 
 namespace ibpmd::perf {
@@ -16,6 +17,7 @@ struct Adapter {
   std::uint16_t pkey_index = 0;
   bool needs_grh = false;
   bool mlx5 = false;
+  Mtu active_mtu{};
   mad::McMemberRecord broadcast;
 };
 
@@ -28,6 +30,10 @@ struct Adapter {
 void check_adapter(const Adapter& adapter, Findings& findings);
 void check_multicast_echo(const Adapter& adapter, const mad::McMemberRecord& group,
                           Findings& findings);
+
+// Asks the SA whatever more it takes to name the cause.
+[[nodiscard]] Finding explain_failed_join(mad::Client& client, const Adapter& adapter,
+                                          const mad::Request& join, const mad::Failure& failure);
 
 // With a multicast group of its own, so that no other membership of the port is touched.
 void check_manager(const Adapter& adapter, Findings& findings);

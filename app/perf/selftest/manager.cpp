@@ -11,6 +11,15 @@ namespace {
 
 using mad::JoinState;
 
+// For a query that a healthy SA may drop, so that the silence takes 3 s.
+constexpr mad::Options kOptional{.retries = 1};
+
+// The SA has answered other queries by now, so this is its policy.
+bool is_withheld(const mad::Failure& failure) {
+  return failure.kind == mad::Failure::Kind::kTimeout ||
+         failure.kind == mad::Failure::Kind::kRefused;
+}
+
 class ManagerChecks {
  public:
   ManagerChecks(const Adapter& adapter, mad::Client client)
@@ -27,8 +36,10 @@ class ManagerChecks {
 
   Finding create_group() {
     const auto first = join(JoinState::kFull);
-    if (!first)
-      return {kFail, first.error().message, "let hosts create multicast groups at the SM"};
+    if (!first) {
+      return explain_failed_join(client_, adapter_, join_query(JoinState::kFull).request,
+                                 first.error());
+    }
     group_ = *first;
     const auto again = join(JoinState::kFull);
     if (!again) return {kFail, "a repeated join is refused: " + again.error().message};
@@ -44,7 +55,11 @@ class ManagerChecks {
   }
 
   Finding fetch_table() {
-    const auto nodes = client_.call(mad::sa::table<mad::NodeRecord>());
+    const auto nodes = client_.call(mad::sa::table<mad::NodeRecord>(), kOptional);
+    if (!nodes && is_withheld(nodes.error())) {
+      return {kNote, nodes.error().message +
+                         "; this SA keeps its tables from hosts, and only the shell needs them"};
+    }
     if (!nodes) return {kFail, nodes.error().message};
     const auto is_ours = [&](const auto& node) {
       return node.info.port_guid == adapter_.gid.guid();
@@ -88,10 +103,13 @@ class ManagerChecks {
   [[nodiscard]] const mad::McMemberRecord& group() const { return group_; }
 
  private:
+  [[nodiscard]] mad::Query<mad::McMemberRecord> join_query(JoinState state) const {
+    return mad::sa::join_or_create(mgid_, adapter_.gid, adapter_.pkey, state,
+                                   adapter_.broadcast.qkey, adapter_.broadcast.path());
+  }
+
   mad::Reply<mad::McMemberRecord> join(JoinState state) {
-    auto reply =
-        client_.call(mad::sa::join_or_create(mgid_, adapter_.gid, adapter_.pkey, state,
-                                             adapter_.broadcast.qkey, adapter_.broadcast.path()));
+    auto reply = client_.call(join_query(state));
     if (reply) joined_.insert(joined_.begin(), state);
     return reply;
   }
@@ -110,6 +128,17 @@ class ManagerChecks {
 };
 
 }  // namespace
+
+Finding explain_failed_join(mad::Client& client, const Adapter& adapter, const mad::Request& join,
+                            const mad::Failure& failure) {
+  std::optional<mad::Reply<mad::McMemberRecord>> group;
+  if (const auto question = mad::question_after(join, failure)) {
+    group = client.call(*question, kOptional);
+  }
+  const mad::Diagnosis found =
+      mad::diagnose_join(join, failure, {adapter.active_mtu, client.port().mbps}, group);
+  return {kFail, found.cause, found.fix};
+}
 
 void check_manager(const Adapter& adapter, Findings& findings) {
   auto client = mad::Client::open(

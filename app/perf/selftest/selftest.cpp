@@ -1,16 +1,11 @@
 #include "perf/selftest/selftest.hpp"
 
-#include <cstdlib>
-
 #include "common/program.hpp"
 #include "perf/selftest/checks.hpp"
 
 namespace ibpmd::perf {
 
 void run_selftest(const Settings& settings, const app::Words& eal_arguments, Report& report) {
-  // libibverbs reads this once, when devices are first listed. Without it, what is destroyed
-  // after an adapter's reset leaks.
-  setenv("RDMAV_ALLOW_DISASSOC_DESTROY", "1", 0);
   Findings findings{report, 3 * settings.patience};
   const auto adapter = check_setup(settings, eal_arguments, findings, report);
   if (!adapter && !app::interrupted()) app::fail("the set-up is not ready: see the fixes above");

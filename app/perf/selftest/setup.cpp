@@ -85,24 +85,21 @@ class PortSearch {
   }
 
   [[nodiscard]] Finding check_link() const {
-    constexpr std::uint8_t kPhysicalLinkUp = 5;
-    if (port_.state == IBV_PORT_ACTIVE) return {kOk, fmt::format("active, LID {}", port_.lid)};
-    if (port_.phys_state != kPhysicalLinkUp) {
-      return {kFail, "down", "check the cable and the switch port; ibstat shows the state"};
-    }
-    return {kFail, "up, but no subnet manager has configured the port",
-            "start opensm on one host, or enable a switch's subnet manager"};
+    const auto inactive = mad::diagnose_port(mad::PortState{static_cast<std::uint8_t>(port_.state)},
+                                             port_.phys_state);
+    if (inactive) return {kFail, inactive->cause, inactive->fix};
+    return {kOk, fmt::format("active, LID {}", port_.lid)};
   }
 
   Finding find_partition() {
-    app::Words present;
+    std::vector<PKey> table;
     bool found = false;
     for (std::uint16_t index = 0; index < port_.pkey_tbl_len; ++index) {
       __be16 entry = 0;
       if (ibv_query_pkey(context_.get(), adapter_.port, index, &entry) != 0) break;
       const PKey key{big_endian<std::uint16_t>(entry)};
       if (partition_of(key) == 0) continue;
-      present.push_back(to_string(key));
+      table.push_back(key);
       const PKey wanted = settings_.pkey.value_or(found ? adapter_.pkey : key);
       if (partition_of(key) != partition_of(wanted) || is_full_member(adapter_.pkey)) continue;
       adapter_.pkey = key;
@@ -110,8 +107,9 @@ class PortSearch {
       found = true;
     }
     if (!found) {
-      return {kFail, "the port is not a member; it has " + app::join(present, ", "),
-              "add the port's GUID to the partition in the SM's partitions.conf, or change --pkey"};
+      const mad::Diagnosis absent = mad::diagnose_partition(settings_.pkey.value_or(kDefaultPKey),
+                                                            adapter_.gid.guid(), table);
+      return {kFail, absent.cause, absent.fix};
     }
     if (is_full_member(adapter_.pkey)) return {kOk, "a full member of " + to_string(adapter_.pkey)};
     return {kFail,
@@ -162,6 +160,7 @@ class PortSearch {
       adapter_.port = number;
       adapter_.lid = Lid{port.lid};
       adapter_.gid = load<Gid>(&gid);
+      adapter_.active_mtu = Mtu{static_cast<std::uint8_t>(port.active_mtu)};
       adapter_.needs_grh = (port.flags & IBV_QPF_GRH_REQUIRED) != 0;
       adapter_.mlx5 = mlx5dv_is_supported(context->device);
     }
@@ -183,17 +182,16 @@ Finding check_subnet_manager(mad::Client& client, const mad::Options& options) {
   return {kFail, reply.error().message, "see with sminfo whether an SM runs; start or restart it"};
 }
 
-Finding find_broadcast_group(mad::Client& client, const mad::Options& options, Adapter& adapter) {
+// By joining it, as the driver does. A query would not show that the group admits this port, and
+// some SAs drop queries. Like the driver we never leave it: the kernel shares the membership.
+Finding join_broadcast_group(mad::Client& client, const mad::Options& options, Adapter& adapter) {
   const std::uint64_t prefix = 0xff12'401b'0000'0000 | std::uint64_t{raw(adapter.pkey)} << 16;
-  const mad::McMemberRecord wanted{.mgid = Gid::from(prefix, Guid{0xffff'ffff})};
-  const auto reply = client.call(mad::sa::table(wanted, mad::McMemberRecord::kMgid), options);
-  if (!reply) return {kFail, reply.error().message};
-  if (reply->empty()) {
-    return {kFail, "the SA has no group " + to_string(wanted.mgid),
-            "mark the partition 'ipoib' in the SM's partitions.conf"};
-  }
-  adapter.broadcast = reply->front();
-  return {kOk, fmt::format("{}, MTU {}", to_string(wanted.mgid), bytes_in(adapter.broadcast.mtu))};
+  const Gid mgid = Gid::from(prefix, Guid{0xffff'ffff});
+  const auto join = mad::sa::join(mgid, adapter.gid, adapter.pkey);
+  const auto reply = client.call(join, options);
+  if (!reply) return explain_failed_join(client, adapter, join.request, reply.error());
+  adapter.broadcast = *reply;
+  return {kOk, fmt::format("{}, MTU {}", to_string(mgid), bytes_in(adapter.broadcast.mtu))};
 }
 
 }  // namespace
@@ -222,7 +220,7 @@ std::optional<Adapter> check_setup(const Settings& settings, const app::Words& e
       findings.check("subnet manager", [&] { return check_subnet_manager(*client, options); }) &&
       findings.check("partition", [&] { return search.find_partition(); }) &&
       findings.check("broadcast group",
-                     [&] { return find_broadcast_group(*client, options, adapter); });
+                     [&] { return join_broadcast_group(*client, options, adapter); });
   return ready && findings.failures() == 0 ? std::optional{adapter} : std::nullopt;
 }
 

@@ -15,6 +15,17 @@ T* created(T* object, std::string_view step) {
   return object;
 }
 
+// Some adapters require relaxed ordering.
+ibv_mr* register_either_way(ibv_pd* domain, ByteSpan memory) {
+  const auto with = [&](unsigned ordering) {
+    return ibv_reg_mr_iova2(domain, memory.data(), memory.size(),
+                            reinterpret_cast<std::uintptr_t>(memory.data()),
+                            IBV_ACCESS_LOCAL_WRITE | ordering);
+  };
+  ibv_mr* const strict = with(0);
+  return strict != nullptr ? strict : with(IBV_ACCESS_RELAXED_ORDERING);
+}
+
 std::optional<ibv_wc> next_completion(ibv_cq* queue, Duration patience) {
   ibv_wc completion{};
   int polled = 0;
@@ -49,9 +60,7 @@ Loopback::Loopback(const Adapter& adapter, std::uint32_t create_flags)
   memory_.resize(2 * kBufferSize, kSent);
   ibv_context* const context = created(context_.get(), "open the adapter");
   domain_.reset(created(ibv_alloc_pd(context), "allocate a protection domain"));
-  region_.reset(
-      created(ibv_reg_mr(domain_.get(), memory_.data(), memory_.size(), IBV_ACCESS_LOCAL_WRITE),
-              "register memory"));
+  region_.reset(created(register_either_way(domain_.get(), memory_), "register memory"));
   for (auto* const queue : {&sends_, &receives_}) {
     queue->reset(created(ibv_create_cq(context, 16, nullptr, nullptr, 0), "create a CQ"));
   }

@@ -44,6 +44,7 @@ struct __attribute__((visibility("hidden"))) Client::State {
         port{keeper.take_news().value()},
         engine{raw(port.gid.guid()) ^ static_cast<std::uint64_t>(getpid()) << 32, limits} {
     engine.set_sa_address(port.sa);
+    engine.set_port_state(port.state, port.physical_state);
   }
 
   void follow_port(Instant now) {
@@ -51,6 +52,7 @@ struct __attribute__((visibility("hidden"))) Client::State {
       // Only on a change, so that an address that the program has set stays.
       if (news->sa != port.sa) engine.set_sa_address(news->sa);
       port = std::move(*news);
+      engine.set_port_state(port.state, port.physical_state);
       look_at = refresh_at;
     }
     if (now >= refresh_at) {

@@ -81,6 +81,8 @@ struct Context {
   std::array<Counter, kFreshCounters.size()> counters = kFreshCounters;
   std::size_t reassembly_bytes = 0;
   Address sa;
+  PortState port_state = PortState::kActive;
+  std::uint8_t physical_state = 0;
   Instant now;
   Transport* transport = nullptr;
 };

@@ -318,6 +318,11 @@ void Engine::set_sa_address(const Address& address) {
 
 const Address& Engine::sa_address() const noexcept { return core_->context.sa; }
 
+void Engine::set_port_state(PortState state, std::uint8_t physical_state) noexcept {
+  core_->context.port_state = state;
+  core_->context.physical_state = physical_state;
+}
+
 void Engine::resend_to_sa() { core_->resend_to_sa(); }
 
 void Engine::serve(Class mgmt_class, Handler handler) {

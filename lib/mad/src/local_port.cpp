@@ -38,7 +38,10 @@ LocalPort to_local_port(const umad_port_t& port, bool needs_grh) {
           .gid = Gid::from(prefix, Guid{be64toh(port.port_guid)}),
           .sa = sa_address(Lid{static_cast<std::uint16_t>(port.sm_lid)},
                            static_cast<std::uint8_t>(port.sm_sl), pkeys,
-                           needs_grh ? std::optional{prefix} : std::nullopt)};
+                           needs_grh ? std::optional{prefix} : std::nullopt),
+          .state = PortState{static_cast<std::uint8_t>(port.state)},
+          .physical_state = static_cast<std::uint8_t>(port.phys_state),
+          .mbps = port.rate == 2 ? 2500 : port.rate * 1000};  // libibumad cuts 2.5 short.
 }
 
 std::vector<std::string> device_names() {

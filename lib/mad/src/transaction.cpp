@@ -7,7 +7,7 @@
 #include <system_error>
 
 #include "failure.hpp"
-#include "ibpmd/mad/attributes.hpp"
+#include "ibpmd/mad/diagnosis.hpp"
 
 namespace ibpmd::mad {
 namespace {
@@ -146,6 +146,11 @@ Transaction::Outcome Transaction::retry() {
 }
 
 Failure Transaction::silence() {
+  // SMPs need only a link, and all else an active port.
+  const auto inactive = diagnose_port(context_.port_state, context_.physical_state);
+  if (inactive && (!is_smp(request_.mgmt_class) || context_.port_state < PortState::kInit)) {
+    trouble_ = failure(Kind::kTimeout, inactive->text());
+  }
   if (!trouble_) {
     const char* const cause = receiver_ || sender_ ? "the RMPP transfer was too slow"
                               : sends_ == 0        ? "earlier requests kept it waiting too long"
