@@ -15,6 +15,7 @@ struct FakeTransport final : Transport {
     if (send_error != 0) return send_error;
     sent.push_back(datagram);
     last_wait = answer_within;
+    waits += answer_within > Duration::zero() ? 1 : 0;
     return 0;
   }
 
@@ -30,6 +31,7 @@ struct FakeTransport final : Transport {
   std::deque<Datagram> sent;
   std::deque<Datagram> incoming;
   Duration last_wait{};
+  unsigned waits = 0;  // Sends for which the kernel would await an answer.
   int send_error = 0;
   bool removed = false;
 };

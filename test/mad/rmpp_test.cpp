@@ -249,6 +249,20 @@ TEST_F(RmppSender, KeepsToTheWindowAndThenTurnsTheDirection) {
   EXPECT_TRUE(replies.at(0));
 }
 
+// Linux drops an answer of one MAD unless a send waits for it, and each ACK ends one such wait.
+TEST_F(RmppSender, AWaitIsLeftForTheAnswerOnceTheLastSegmentIsOut) {
+  for (std::uint32_t count = 2; count <= 12; ++count) {
+    limit({});
+    wire = {};
+    send_segments(count);
+    const unsigned ended_by_first_ack = wire.waits;
+    acknowledge(1, 65);
+    const auto [type, status, segment, length] = rmpp_of(wire.sent.back());
+    EXPECT_EQ(std::pair(type, segment), std::pair(int{kData}, count)) << "nothing may follow it";
+    EXPECT_GE(wire.waits - ended_by_first_ack, 2U) << "for the last ACK and the answer: " << count;
+  }
+}
+
 TEST_F(RmppSender, ResendsFromTheLastAckAndGivesUpInTheEnd) {
   send_segments(5);
   acknowledge(1, 65);

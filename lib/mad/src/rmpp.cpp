@@ -143,15 +143,16 @@ Mad Sender::abort(Code code) const {
 
 // The kernel passes on an answer without RMPP only while a send waits for it, and each ACK ends
 // one such wait. So the last few segments wait, which is more than there can be ACKs. Two
-// segments get two ACKs, and need one wait more.
+// segments get two ACKs, and need one wait more. That goes before the last segment, because the
+// answer can be here before our next send.
 int Sender::send_window() {
   constexpr std::uint32_t kWaitingSegments = 8;
   const std::uint32_t end = std::min({count_, window_end_, acknowledged_ + kWindow});
   while (sent_ < end) {
     const bool waits = count_ - ++sent_ < kWaitingSegments;
+    if (sent_ == count_ && count_ <= 2) invite_answer();
     const int error = context_.send(to_, segment(sent_), waits ? answer_within_ : Duration::zero());
     if (error != 0) return error;
-    if (sent_ == count_ && count_ <= 2) invite_answer();
   }
   return 0;
 }
