@@ -66,10 +66,12 @@ TEST_P(Fault, AfterAResetTheOldContextIsDeadAndANewOneWorks) {
       fault(std::string("h1 fatal ") + variant);
       ASSERT_TRUE(eventually([] { return counters().qps == 0 && is_active("h1"); }));
       EXPECT_EQ(old.events(), Events(events, IBV_EVENT_DEVICE_FATAL));
-      EXPECT_TRUE(polls_error(old.context->async_fd));
-      EXPECT_EQ(ibv_destroy_qp(old.qp), EIO);
+      EXPECT_EQ(polls_error(old.context->async_fd), events == 0);
+      EXPECT_EQ(ibv_alloc_pd(old.context) ? 0 : errno, EIO);
+      const uint32_t old_qpn = old.qp->qp_num;
+      EXPECT_EQ(ibv_destroy_qp(std::exchange(old.qp, nullptr)), 0);
       UdPort fresh;
-      EXPECT_NE(fresh.qp->qp_num, old.qp->qp_num);
+      EXPECT_NE(fresh.qp->qp_num, old_qpn);
       EXPECT_TRUE(loops_back(fresh));
     }
   });

@@ -67,7 +67,7 @@ UdPort::UdPort(const UdOptions& options)
 // Closing destroys whatever a failed call has left.
 UdPort::~UdPort() {
   for (ibv_ah* handle : handles_) ibv_destroy_ah(handle);
-  ibv_destroy_qp(qp);
+  if (qp) ibv_destroy_qp(qp);
   ibv_destroy_cq(send_cq);
   ibv_destroy_cq(receive_cq);
   ibv_dereg_mr(mr);

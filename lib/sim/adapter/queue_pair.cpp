@@ -1,5 +1,9 @@
 #include "ibpmd/sim/adapter/queue_pair.hpp"
 
+#include <linux/capability.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <cinttypes>
 
 namespace ibpmd::sim {
@@ -24,6 +28,13 @@ constexpr Transition kTransitions[] = {
     {IBV_QPS_RTS, IBV_QPS_RTS, 0, IBV_QP_CUR_STATE | IBV_QP_QKEY},
     {IBV_QPS_SQE, IBV_QPS_RTS, 0, IBV_QP_CUR_STATE | IBV_QP_QKEY},
 };
+
+bool has_net_raw() {
+  __user_cap_header_struct header{_LINUX_CAPABILITY_VERSION_3, 0};
+  std::array<__user_cap_data_struct, 2> sets{};
+  return syscall(SYS_capget, &header, sets.data()) == 0 &&
+         (sets[0].effective & CAP_TO_MASK(CAP_NET_RAW));
+}
 
 bool is_allowed(ibv_qp_state from, ibv_qp_state to, uint32_t attributes) {
   if (to == IBV_QPS_RESET) return attributes == 0;
@@ -59,8 +70,7 @@ void QueuePair::modify(const ib_uverbs_modify_qp& request) {
   require(is_allowed(state_, next, mask & ~IBV_QP_STATE), EINVAL);
   require(!(mask & IBV_QP_PORT) || request.port_num - 1U < setup_.ports.size(), EINVAL);
   require(!(mask & IBV_QP_PKEY_INDEX) || request.pkey_index < kPKeysPerPort, EINVAL);
-  // Linux asks for CAP_NET_RAW.
-  require(!(mask & IBV_QP_QKEY) || !(request.qkey & kControlledQKey) || geteuid() == 0, EPERM);
+  require(!(mask & IBV_QP_QKEY) || !(request.qkey & kControlledQKey) || has_net_raw(), EPERM);
 
   if (mask & IBV_QP_PORT) port_ = &setup_.ports[request.port_num - 1];
   if (mask & IBV_QP_PKEY_INDEX) pkey_index_ = request.pkey_index;

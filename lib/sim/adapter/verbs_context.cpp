@@ -9,6 +9,8 @@ using protocol::CommandKind;
 using protocol::Op;
 
 constexpr uint32_t kMaxCqEntries = 1 << 22;
+constexpr uint32_t kKnownAccess = ((IBV_ACCESS_HUGETLB << 1) - 1) | IB_UVERBS_ACCESS_OPTIONAL_RANGE;
+constexpr uint32_t kRemoteChanges = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
 
 template <class Objects>
 auto& object(Objects& objects, typename Objects::key_type handle) {
@@ -87,7 +89,7 @@ CommandKind VerbsContext::classify(const Command& command) const {
 }
 
 void VerbsContext::execute(const Command& command) {
-  require(!removed_, EIO);
+  if (removed_) return release_remains(command);
   require((provider_ == nullptr) == (command.id() == IB_USER_VERBS_CMD_GET_CONTEXT), EINVAL);
   (this->*handler(command).run)(command);
 }
@@ -105,19 +107,52 @@ void VerbsContext::take(const protocol::Notice& notice) {
   using Kind = protocol::Notice::Kind;
   if (notice.device != device_.device || notice.incarnation != device_.incarnation) return;
   if (notice.kind == Kind::kRemoved) return lose_device();
-  if (notice.kind == Kind::kEvent && async_events_)
+  if (notice.kind == Kind::kEvent && async_events_) {
     async_events_->push(notice.port_number, notice.event);
+    told_of_failure_ |= notice.event == IBV_EVENT_DEVICE_FATAL;
+  }
   if (notice.kind == Kind::kOverrun)
     for (auto& [handle, cq] : cqs_) cq.overrun();
 }
 
-// Linux does not wait for us: it destroys the objects, and fails every later command.
+// Linux does not wait for us: it destroys the objects, and keeps only their handles.
 void VerbsContext::lose_device() {
   removed_ = true;
+  for (const auto& [qpn, qp] : qps_)
+    remains_[{IB_USER_VERBS_CMD_DESTROY_QP, raw(qpn)}].async_events_reported = qp.events_read();
+  for (const auto& [cqn, cq] : cqs_)
+    remains_[{IB_USER_VERBS_CMD_DESTROY_CQ, cqn}] = cq.events_read();
+  for (const auto& [key, mr] : mrs_) remains_[{IB_USER_VERBS_CMD_DEREG_MR, key}] = {};
+  for (const auto& [handle, pd] : pds_) remains_[{IB_USER_VERBS_CMD_DEALLOC_PD, handle}] = {};
   destroy_objects();
-  if (async_events_) async_events_->shut();
+  // After DEVICE_FATAL the descriptor only goes quiet. Linux has no removal without that event.
+  if (async_events_ && !told_of_failure_) async_events_->shut();
   for (const auto& channel : channels_)
     if (const auto open = channel.lock()) open->shut();
+}
+
+// Of a removed device's commands, only those that destroy a handle still work.
+void VerbsContext::release_remains(const Command& command) {
+  const auto take = [&](uint32_t handle) {
+    const auto found = remains_.extract({command.id(), handle});
+    require(!found.empty(), EINVAL);
+    return found.mapped();
+  };
+  switch (command.id()) {
+    case IB_USER_VERBS_CMD_DESTROY_QP:
+      return command.reply(ib_uverbs_destroy_qp_resp{
+          take(command.request<ib_uverbs_destroy_qp>().qp_handle).async_events_reported});
+    case IB_USER_VERBS_CMD_DESTROY_CQ:
+      return command.reply(take(command.request<ib_uverbs_destroy_cq>().cq_handle));
+    case IB_USER_VERBS_CMD_DEREG_MR:
+      take(command.request<ib_uverbs_dereg_mr>().mr_handle);
+      return;
+    case IB_USER_VERBS_CMD_DEALLOC_PD:
+      take(command.request<ib_uverbs_dealloc_pd>().pd_handle);
+      return;
+    default:
+      throw Errno{EIO};
+  }
 }
 
 void VerbsContext::note_unmapped(ByteView memory) {
@@ -196,7 +231,8 @@ void VerbsContext::reg_mr(const Command& command) {
           EINVAL);
   require((request.start ^ request.hca_va) % page_size() == 0, EINVAL);
   require(!(request.access_flags & IBV_ACCESS_ON_DEMAND), EOPNOTSUPP);
-  require(is_accessible(memory, writable), EFAULT);
+  require(!(request.access_flags & ~kKnownAccess), EINVAL);
+  require(writable || !(request.access_flags & kRemoteChanges), EINVAL);
   using enum RelaxedOrdering;
   const bool relaxed = request.access_flags & IBV_ACCESS_RELAXED_ORDERING;
   require(device_.relaxed_ordering != (relaxed ? kRefused : kRequired), EINVAL);
@@ -209,6 +245,7 @@ void VerbsContext::reg_mr(const Command& command) {
     Registration& registration = mrs_.try_emplace(key, tallies()).first->second;
     registration.pd = request.pd_handle;
     registration.holding.pin(memory, device_.enforce_memlock);
+    require(is_accessible(memory, writable), EFAULT);
   } catch (const Errno&) {
     mrs_.erase(key);
     adapter_.keys.remove(key);

@@ -22,6 +22,7 @@ class VerbsContext {
 
   // Throws Errno for a command that the kernel refuses before it reaches the adapter.
   [[nodiscard]] protocol::CommandKind classify(const Command& command) const;
+  [[nodiscard]] bool removed() const { return removed_; }
   void execute(const Command& command);
   void* map(void* address, size_t length, int protection, int flags, off_t offset);
 
@@ -72,6 +73,7 @@ class VerbsContext {
   void detach(Attachment attachment);
   void erase_qp(Qpn qpn);
   void destroy_objects();
+  void release_remains(const Command& command);
 
   Adapter& adapter_;
   const protocol::NodeInfo device_;
@@ -79,6 +81,9 @@ class VerbsContext {
   EventFiles event_files_;
   std::optional<Holding> holding_;
   bool removed_ = false;
+  bool told_of_failure_ = false;
+  // The handles that outlive the device, by the command that destroys each, with its events read.
+  std::map<std::pair<uint32_t, uint32_t>, ib_uverbs_destroy_cq_resp> remains_;
   std::unique_ptr<Provider> provider_;
   std::shared_ptr<EventQueue> async_events_;
   std::vector<std::weak_ptr<EventQueue>> channels_;

@@ -146,6 +146,9 @@ Bytes Session::describe(const HostPort& port) {
 }
 
 Session::Result Session::execute_on_file(const protocol::Request& request, ByteView body) {
+  // The device has been removed, and the file's agents with it.
+  if (!port_ && request.op == Op::kIoctl)
+    throw Errno{request.argument == IB_USER_MAD_UNREGISTER_AGENT ? EINVAL : EPIPE};
   require(port_ != nullptr, EIO);
   Device& device = port_->device;
   if (request.op == Op::kClose) {

@@ -27,7 +27,7 @@ int UmadFile::write(ByteView bytes) {
   if (bytes.size() < header_size() + rmpp::kHeaderEnd) return -EINVAL;
   auto header = object_from<ib_user_mad_hdr>(bytes.first(header_size()));
   MadAgent* sender = agent(header.id);
-  if (!sender) return -EINVAL;
+  if (!sender) return header.id < agents_.size() ? -EIO : -EINVAL;
 
   Address to{Lid{be16toh(header.lid)}, Qpn{be32toh(header.qpn) & 0xffffff},
              static_cast<uint8_t>(header.sl & 0xf), header.path_bits, header.pkey_index};

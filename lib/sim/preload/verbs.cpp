@@ -69,7 +69,7 @@ class VerbsFile : public File {
     const int refusal = -admit(kind);
     const DeviceThread::Access adapter(device_);
     adapter->take_notices();  // So that whoever sees a failure can also read the event for it.
-    require(refusal == 0, refusal);
+    require(refusal == 0 || context_->removed(), refusal);
     context_->execute(command);
     if (command.id() == IB_USER_VERBS_CMD_MODIFY_QP) device_.wake();
     return bytes.size();
