@@ -7,6 +7,10 @@ test('mad', executable('mad_test',
     dependencies: [mad_shared_dep, libibmad_dep, gtest_main_dep], override_options: test_options),
   protocol: 'gtest', suite: 'unit', timeout: 300)
 
+test('mad_diagnosis', executable('mad_diagnosis_test', 'diagnosis_test.cpp',
+    dependencies: [mad_shared_dep, gtest_main_dep], override_options: test_options),
+  protocol: 'gtest', suite: 'unit')
+
 test('mad_on_a_subnet', executable('mad_subnet_test', 'subnet_test.cpp',
     dependencies: [mad_shared_dep, driver_test_support_dep], override_options: test_options),
   protocol: 'gtest', env: test_env, depends: test_needs, suite: 'threaded', is_parallel: false,

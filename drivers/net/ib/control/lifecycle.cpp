@@ -386,22 +386,12 @@ std::string Lifecycle::link_down_reason() const {
   if (is_wedged()) return wedge_error().message;
   if (!started_) return "the port is stopped";
   if (held_down_) return "the application has set the link down";
-  if (recovery_.has_failed()) return "recovery has failed";
+  if (recovery_.has_failed()) {
+    const std::string& obstacle = recovery_.last_error().message;
+    return "recovery has failed: " + (obstacle.empty() ? recovery_.causes().front() : obstacle);
+  }
   if (recovery_.is_under_way() && !is_running()) return "the adapter is being reset";
-  const hca::PortStatus& status = device_.status;
-  if (status.state == IBV_PORT_DOWN) return "the InfiniBand port is down: check its cable";
-  if (!status.active()) {
-    return "no subnet manager has activated the InfiniBand port: run one, such as opensm";
-  }
-  const PKey wanted = partition_.value_or(status.pkeys.empty() ? PKey{} : status.pkeys.front());
-  if (!hca::find_pkey(status, wanted)) {
-    return fmt::format("the port is not in partition {}: add it in the subnet manager",
-                       to_string(wanted));
-  }
-  return fmt::format(
-      "the broadcast group of partition {} is not joined yet: that needs a running subnet manager, "
-      "with IPoIB enabled for the partition",
-      to_string(as_full_member(wanted)));
+  return network_->why_not_joined(device_.status, partition_);
 }
 
 }  // namespace ibpmd::driver

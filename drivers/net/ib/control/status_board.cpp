@@ -10,12 +10,6 @@ namespace {
 // A link that is down for less than this is only joining, which needs no explanation.
 constexpr std::chrono::seconds kExplanationDelay{1};
 
-// The rate by which a link is sold, which up to FDR includes its line coding.
-std::uint32_t nominal_mbps(const hca::PortStatus& status) {
-  const std::uint32_t lane = status.lane_mbps;
-  return status.lanes * (lane < 10000 ? lane / 4 * 5 : (lane + 999) / 1000 * 1000);
-}
-
 }  // namespace
 
 void StatusBoard::update(const Lifecycle& lifecycle, Instant now) noexcept {
@@ -42,7 +36,7 @@ void StatusBoard::update(const Lifecycle& lifecycle, Instant now) noexcept {
 void StatusBoard::update_link(const Lifecycle& lifecycle, Instant now) noexcept {
   const hca::OpenPort& device = lifecycle.device();
   const std::optional<ipoib::Membership> group = lifecycle.broadcast_group();
-  const std::uint32_t mbps = nominal_mbps(device.status);
+  const std::uint32_t mbps = device.status.nominal_mbps();
   const std::uint32_t mtu = ipoib::ip_mtu(group ? group->path.mtu : device.identity.max_mtu);
   port_.snapshot.max_mtu.store(mtu, std::memory_order_relaxed);
   port_.snapshot.link_mbps.store(mbps, std::memory_order_relaxed);

@@ -14,6 +14,9 @@ constexpr mad::Options kSaOptions{
     .timeout = 250ms, .max_timeout = 1s, .retries = 12, .deadline = 20s};
 constexpr mad::Options kCleanupOptions{.timeout = 200ms, .retries = 1, .deadline = 1s};
 
+// For the question why a join was refused. The next try at that join waits for it.
+constexpr mad::Options kQuestionOptions{.timeout = 250ms, .retries = 1, .deadline = 1s};
+
 ipoib::Failure to_failure(const mad::Failure& failure) {
   if (failure.kind != mad::Failure::Kind::kRefused)
     return {FailureKind::no_answer, failure.message};
@@ -51,6 +54,7 @@ void FabricLink::disconnect() {
   }
   while (!attached_.empty()) stop_receiving(Gid{attached_.begin()->first});
   qkey_.reset();
+  broadcast_refusal_.clear();
   data_path_ = nullptr;
 }
 
@@ -59,6 +63,10 @@ void FabricLink::report_to(ipoib::Interface& interface, Instant now) {
   while (!joins_.empty()) {
     const auto next = std::move(joins_.front());
     joins_.pop_front();
+    if (next.first == broadcast_request_) {
+      const bool refused = !next.second && next.second.error().kind != FailureKind::no_answer;
+      broadcast_refusal_ = refused ? next.second.error().detail : "";
+    }
     interface.on_join(next.first, next.second, now);
   }
   while (!paths_.empty()) {
@@ -120,21 +128,38 @@ void FabricLink::tend_memberships(Instant now) {
 
 void FabricLink::send_join(ipoib::RequestId request, const ipoib::JoinRequest& join) {
   const Ticket ticket{request, connection_};
-  const auto on_answer = [this, ticket, join](const mad::Reply<mad::McMemberRecord>& reply) {
+  // Linux asks with the membership bit set, on a limited member too.
+  const PKey pkey = as_full_member(data_path_->pkey()->key);
+  auto query = join.like ? mad::sa::join_or_create(join.mgid, gid_, pkey, to_mad(join.state),
+                                                   join.like->qkey, join.like->path)
+                         : mad::sa::join(join.mgid, gid_, pkey, to_mad(join.state));
+  auto on_answer = [this, ticket, join,
+                    asked = query.request](const mad::Reply<mad::McMemberRecord>& reply) {
     memberships_.end_join({join.mgid, join.state},
                           !reply && reply.error().kind == mad::Failure::Kind::kRefused);
     if (!is_current(ticket)) return;
     at_sa_.erase(ticket.request);
-    if (!reply) return void(joins_.emplace_back(ticket.request, to_failure(reply.error())));
-    on_joined(ticket, join, {reply->path(), reply->qkey});
+    if (reply) return on_joined(ticket, join, {reply->path(), reply->qkey});
+    // A sender is refused whenever nobody listens, which needs no explaining.
+    if (join.state == ipoib::JoinState::full) return on_join_failed(ticket, asked, reply.error());
+    joins_.emplace_back(ticket.request, to_failure(reply.error()));
   };
-  // Linux asks with the membership bit set, on a limited member too.
-  const PKey pkey = as_full_member(data_path_->pkey()->key);
-  at_sa_[request] =
-      engine_.submit(join.like ? mad::sa::join_or_create(join.mgid, gid_, pkey, to_mad(join.state),
-                                                         join.like->qkey, join.like->path)
-                               : mad::sa::join(join.mgid, gid_, pkey, to_mad(join.state)),
-                     on_answer, kSaOptions);
+  if (!join.like) broadcast_request_ = request;
+  at_sa_[request] = engine_.submit(std::move(query), std::move(on_answer), kSaOptions);
+}
+
+void FabricLink::on_join_failed(const Ticket& ticket, const mad::Request& join,
+                                const mad::Failure& failure) {
+  const auto report = [=, this](const std::optional<mad::Reply<mad::McMemberRecord>>& group) {
+    if (!is_current(ticket)) return;
+    at_sa_.erase(ticket.request);
+    joins_.emplace_back(ticket.request,
+                        ipoib::Failure{to_failure(failure).kind,
+                                       mad::diagnose_join(join, failure, limits_, group).text()});
+  };
+  auto question = mad::question_after(join, failure);
+  if (!question) return report(std::nullopt);
+  at_sa_[ticket.request] = engine_.submit(std::move(*question), report, kQuestionOptions);
 }
 
 // Most joins only repeat an earlier one, and need no command.

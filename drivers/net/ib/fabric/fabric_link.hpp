@@ -7,6 +7,7 @@
 #include "data_path.hpp"
 #include "fabric/memberships.hpp"
 #include "ibpmd/ipoib/control/interface.hpp"
+#include "ibpmd/mad/diagnosis.hpp"
 #include "ibpmd/mad/engine.hpp"
 
 namespace ibpmd::driver {
@@ -22,6 +23,10 @@ class FabricLink final : public ipoib::Link {
   // Call these before the interface attaches, and after it has detached.
   void connect(DataPath& data_path, const Gid& gid);
   void disconnect();
+
+  void set_limits(const mad::LinkLimits& limits) noexcept { limits_ = limits; }
+  // Why the last join of the broadcast group was refused. Empty if it was not.
+  [[nodiscard]] const std::string& broadcast_refusal() const noexcept { return broadcast_refusal_; }
 
   // Gives the interface the results that are ready.
   void report_to(ipoib::Interface& interface, Instant now);
@@ -65,6 +70,7 @@ class FabricLink final : public ipoib::Link {
   void send_join(ipoib::RequestId request, const ipoib::JoinRequest& join);
   void tend_memberships(Instant now);
   [[nodiscard]] bool is_current(const Ticket& ticket) const noexcept;
+  void on_join_failed(const Ticket& ticket, const mad::Request& join, const mad::Failure& failure);
   void on_joined(const Ticket& ticket, const ipoib::JoinRequest& join,
                  const ipoib::Membership& membership);
   void finish_join(const Ticket& ticket, ipoib::Membership membership);
@@ -76,6 +82,9 @@ class FabricLink final : public ipoib::Link {
   std::vector<HeldJoin> held_joins_;
   DataPath* data_path_ = nullptr;
   Gid gid_;
+  mad::LinkLimits limits_;
+  std::optional<ipoib::RequestId> broadcast_request_;
+  std::string broadcast_refusal_;
   bool congested_ = false;
   std::uint64_t connection_ = 0;
   unsigned cleanups_ = 0;

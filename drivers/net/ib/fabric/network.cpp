@@ -64,6 +64,7 @@ void Network::follow(const hca::OpenPort& port, DataPath* path, bool reregister,
       status.active() ? status.sm_lid : Lid{}, status.sm_sl, status.pkeys,
       port.identity.requires_grh ? std::optional{status.gid.prefix()} : std::nullopt));
   if (reregister) engine_.resend_to_sa();
+  link_.set_limits({status.active_mtu, status.nominal_mbps()});
 
   const bool usable = path != nullptr && path->pkey() && status.active();
   if (attached_as_ && (!usable || attached_as_->gid != status.gid ||
@@ -79,6 +80,27 @@ void Network::follow(const hca::OpenPort& port, DataPath* path, bool reregister,
     interface_->on_subnet_change(status.lid, now);
     on_subnet_change(port);
   }
+}
+
+std::string Network::why_not_joined(const hca::PortStatus& status,
+                                    std::optional<PKey> partition) const {
+  const mad::PortState state{static_cast<std::uint8_t>(status.state)};
+  if (const auto inactive = mad::diagnose_port(state, status.physical_state)) {
+    return inactive->text();
+  }
+  if (!hca::find_pkey(status, partition)) {
+    return mad::diagnose_partition(partition.value_or(kDefaultPKey), status.gid.guid(),
+                                   status.pkeys)
+        .text();
+  }
+  if (!attached_as_) return "the queues are being made";
+  if (!link_.broadcast_refusal().empty()) {
+    return "cannot join the broadcast group: " + link_.broadcast_refusal();
+  }
+  return fmt::format(
+      "the SA at LID {} has not answered the join of the broadcast group; if that lasts, see with "
+      "sminfo whether a subnet manager runs, and restart it",
+      raw(status.sm_lid));
 }
 
 void Network::attach(const hca::OpenPort& port, DataPath& path, Instant now) {

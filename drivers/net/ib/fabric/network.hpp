@@ -35,6 +35,9 @@ class Network {
 
   [[nodiscard]] ipoib::Interface& interface() const noexcept { return *interface_; }
   [[nodiscard]] mad::Engine& engine() noexcept { return engine_; }
+  // For a started port whose link is down, with the fix.
+  [[nodiscard]] std::string why_not_joined(const hca::PortStatus& status,
+                                           std::optional<PKey> partition) const;
 
  private:
   void attach(const hca::OpenPort& port, DataPath& path, Instant now);

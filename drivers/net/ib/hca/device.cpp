@@ -279,6 +279,7 @@ const PortStatus& Device::query(bool with_pkeys) {
   const ibv_port_attr attributes = query_port(context(), identity_.port);
   status_.device = current_name(context_->device);
   status_.state = attributes.state;
+  status_.physical_state = attributes.phys_state;
   status_.lid = Lid{attributes.lid};
   status_.sm_lid = Lid{attributes.sm_lid};
   status_.sm_sl = attributes.sm_sl;

@@ -33,6 +33,7 @@ struct Identity {
 struct PortStatus {
   std::string device;  // Its name now: udev may rename a device at any time.
   ibv_port_state state = IBV_PORT_DOWN;
+  std::uint8_t physical_state = 0;
   Lid lid{};
   Lid sm_lid{};
   std::uint8_t sm_sl = 0;
@@ -43,6 +44,10 @@ struct PortStatus {
   std::vector<PKey> pkeys;
 
   [[nodiscard]] bool active() const noexcept { return state == IBV_PORT_ACTIVE; }
+  // The rate by which a link is sold, which up to FDR includes its line coding.
+  [[nodiscard]] std::uint32_t nominal_mbps() const noexcept {
+    return lanes * (lane_mbps < 10000 ? lane_mbps / 4 * 5 : (lane_mbps + 999) / 1000 * 1000);
+  }
 };
 
 struct PKeyEntry {
