@@ -31,6 +31,10 @@ def fabric(module_lab):
     return module_lab
 
 
+def reason_of(port):
+    return port.telemetry("/net_ib/info,0")["link_down_reason"]
+
+
 LINK_FAULTS = pytest.mark.parametrize("host, pkey, cause, fix", [
     ("h4", "0xffff", "port is down, and finds no port at the far end", "cable"),
     ("h5", "0xffff", "port is down, because it is disabled", "ibportstate"),
@@ -44,8 +48,8 @@ LINK_FAULTS = pytest.mark.parametrize("host, pkey, cause, fix", [
 @LINK_FAULTS
 def test_the_driver_says_why_its_link_is_down(fabric, host, pkey, cause, fix):
     port = fabric.frame_port(host, f"pkey={pkey}", link=False)
-    port.wait_until(lambda: cause in port.info()["link_down_reason"], cause)
-    assert fix in port.info()["link_down_reason"]
+    port.wait_until(lambda: cause in reason_of(port), cause)
+    assert fix in reason_of(port)
     port.close()
 
 
@@ -106,4 +110,4 @@ def test_a_failed_recovery_gives_its_cause(lab, subnet):
     port = lab.frame_port("h1", "removal_ms=1")
     subnet.fault("h1", "remove")
     reason = f"recovery has failed: the device with port GUID {H1} is away"
-    port.wait_until(lambda: port.info()["link_down_reason"] == reason, reason)
+    port.wait_until(lambda: reason_of(port) == reason, reason)
