@@ -49,7 +49,7 @@ LINK_FAULTS = pytest.mark.parametrize("host, pkey, cause, fix", [
 def test_the_driver_says_why_its_link_is_down(fabric, host, pkey, cause, fix):
     port = fabric.frame_port(host, f"pkey={pkey}", link=False)
     port.wait_until(lambda: cause in reason_of(port), cause)
-    assert fix in reason_of(port)
+    assert fix in port.telemetry("/net_ib/info,0")["link_down_fix"]
     port.close()
 
 

@@ -67,7 +67,11 @@ std::vector<Fact> facts_about(const rte_pmd_ib_info& info) {
   text("pkey", to_string(PKey{info.pkey}));
   number("qkey", info.qkey);
   number("link_mtu", info.link_mtu);
-  text("link_down_reason", info.link_down_reason);
+  // Apart, because telemetry cuts a string off at 127 characters.
+  const std::string reason = info.link_down_reason;
+  const std::size_t cause_end = reason.find("; ");
+  text("link_down_reason", reason.substr(0, cause_end));
+  text("link_down_fix", cause_end == std::string::npos ? "" : reason.substr(cause_end + 2));
   text("path", std::array{"none", "direct", "verbs"}.at(info.path));
   text("poller", info.poller_on_service != 0 ? "service" : "inline");
   text("mad", info.mad_on_service != 0 ? "service" : "thread");
