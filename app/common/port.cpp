@@ -3,6 +3,7 @@
 #include <rte_errno.h>
 
 #include <algorithm>
+#include <bit>
 
 #include "common/program.hpp"
 #include "ibpmd/ib/text.hpp"
@@ -12,6 +13,11 @@ namespace {
 
 constexpr std::uint16_t kIpoibMtu = 2044;
 constexpr unsigned kPoolCache = 256;
+
+unsigned room_for(std::uint16_t mtu) {
+  constexpr unsigned kLinkHeaders = 64;
+  return std::max<unsigned>(mtu + kLinkHeaders + RTE_PKTMBUF_HEADROOM, RTE_MBUF_DEFAULT_BUF_SIZE);
+}
 
 const char* hca_path_name(rte_pmd_ib_path path) {
   if (path == RTE_PMD_IB_PATH_NONE) return "none";
@@ -27,28 +33,71 @@ Options PortConfig::options() {
            [this](const std::string& text) { mtu = to_number(text, "--mtu", 256, 16000); }}};
 }
 
-Port::Port(std::uint16_t id, const PortConfig& config) : id_{id}, config_{config} {
+Port::Port(std::uint16_t id, const PortConfig& config) : id_{id} {
   if (rte_eth_dev_is_valid_port(id) == 0) {
     fail("there is no port {}; add one before '--', such as --vdev net_ib0,ip=10.0.0.1/24", id);
   }
-  const rte_eth_dev_info info = device_info();
-  if (config_.mtu == 0)
-    config_.mtu = std::min<unsigned>(ib() ? kIpoibMtu : RTE_ETHER_MTU, info.max_mtu);
-  if (config_.mtu > info.max_mtu) {
-    fail("port {} has an MTU of {} at most, not {}", id, info.max_mtu, config_.mtu);
-  }
-  if (const auto most = std::min(info.max_rx_queues, info.max_tx_queues); config_.queues > most) {
-    fail("port {} has {} queue(s) at most, not {}", id, most, config_.queues);
-  }
   try {
-    // For the adapter's ring, the driver's ring behind it, and the send ring.
-    std::ignore = add_pool(3 * kDescriptors);
+    adopt(config);
     configure();
+    // As testpmd does, where it can: a peer need not know our MAC. net_ib is addressed by IP.
+    if (!ib()) rte_eth_promiscuous_enable(id_);
     start();
   } catch (...) {
     close();
     throw;
   }
+}
+
+// Checks it, and finds a pool that is large enough. The queues may still hold mbufs of the old one.
+void Port::adopt(PortConfig config) {
+  const rte_eth_dev_info info = device_info();
+  if (config.mtu == 0)
+    config.mtu = std::min<unsigned>(ib() ? kIpoibMtu : RTE_ETHER_MTU, info.max_mtu);
+  if (config.rx_queues == 0) config.rx_queues = config.queues;
+  if (config.tx_queues == 0) config.tx_queues = config.queues;
+  if (config.mtu > info.max_mtu) {
+    fail("port {} has an MTU of {} at most, not {}", id_, info.max_mtu, config.mtu);
+  }
+  for (const auto& [wanted, most] :
+       {std::pair{config.rx_queues, info.max_rx_queues}, {config.tx_queues, info.max_tx_queues}}) {
+    if (wanted > most) fail("port {} has {} queue(s) at most, not {}", id_, most, wanted);
+  }
+  check(rte_eth_dev_adjust_nb_rx_tx_desc(id_, &config.rx_descriptors, &config.tx_descriptors),
+        step("size the queues of"));
+  config_ = config;
+  // For the adapter's ring, the driver's ring behind it, and the send ring.
+  const unsigned mbufs =
+      2 * std::bit_ceil(config.rx_descriptors) + std::bit_ceil(config.tx_descriptors);
+  if (rx_pool_ == nullptr || rx_pool_->size < pool_size(mbufs) ||
+      rte_pktmbuf_data_room_size(rx_pool_) < room_for(config.mtu)) {
+    rx_pool_ = add_pool(mbufs);
+  }
+}
+
+void Port::reconfigure(const PortConfig& config) {
+  const bool was_started = started_;
+  const PortConfig before = config_;
+  const rte_mempool* const old_pool = rx_pool_;
+  try {
+    adopt(config);
+    stop();
+    configure();
+    if (was_started) start();
+  } catch (...) {
+    config_ = before;
+    if (!started_) configure();
+    if (was_started) start();
+    throw;
+  }
+  if (old_pool != rx_pool_ && rte_mempool_full(old_pool) != 0) {
+    std::ranges::find(pools_, old_pool, [](const auto& pool) { return pool.get(); })->reset();
+  }
+}
+
+void Port::set_mac(rte_ether_addr mac) {
+  check(rte_eth_dev_default_mac_addr_set(id_, &mac), step("set the MAC address of"));
+  mac_ = mac;
 }
 
 Port::~Port() { close(); }
@@ -66,14 +115,16 @@ rte_eth_dev_info Port::device_info() const {
   return info;
 }
 
+unsigned Port::pool_size(unsigned mbufs_per_queue) const {
+  const unsigned queues = std::max(config_.rx_queues, config_.tx_queues);
+  return queues * (mbufs_per_queue + 2 * kPoolCache) + 2 * kPoolCache;
+}
+
 rte_mempool* Port::add_pool(unsigned mbufs_per_queue) {
-  constexpr unsigned kLinkHeaders = 64;
-  const unsigned count = config_.queues * (mbufs_per_queue + 2 * kPoolCache) + 2 * kPoolCache;
-  const unsigned room = config_.mtu + kLinkHeaders + RTE_PKTMBUF_HEADROOM;
+  const unsigned count = pool_size(mbufs_per_queue);
   const std::string name = fmt::format("port{}_pool{}", id_, pools_.size());
   rte_mempool* const pool = rte_pktmbuf_pool_create(
-      name.c_str(), count, kPoolCache, 0, std::max<unsigned>(room, RTE_MBUF_DEFAULT_BUF_SIZE),
-      rte_eth_dev_socket_id(id_));
+      name.c_str(), count, kPoolCache, 0, room_for(config_.mtu), rte_eth_dev_socket_id(id_));
   if (pool == nullptr) {
     fail("cannot make {} mbufs for port {}: {}; give EAL more memory, such as -m 512", count, id_,
          rte_strerror(rte_errno));
@@ -85,25 +136,24 @@ void Port::configure() {
   const rte_eth_dev_info info = device_info();
   rte_eth_conf conf{};
   conf.rxmode.mtu = config_.mtu;
-  if (config_.queues > 1 && info.flow_type_rss_offloads != 0) {
-    conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
-    conf.rx_adv_conf.rss_conf.rss_hf =
-        (RTE_ETH_RSS_IP | RTE_ETH_RSS_UDP | RTE_ETH_RSS_TCP) & info.flow_type_rss_offloads;
-  }
-  check(rte_eth_dev_configure(id_, config_.queues, config_.queues, &conf), step("configure"));
-  std::uint16_t rx_size = kDescriptors;
-  std::uint16_t tx_size = kDescriptors;
-  check(rte_eth_dev_adjust_nb_rx_tx_desc(id_, &rx_size, &tx_size), step("size the queues of"));
+  const std::uint64_t usual_types = RTE_ETH_RSS_IP | RTE_ETH_RSS_UDP | RTE_ETH_RSS_TCP;
+  conf.rx_adv_conf.rss_conf.rss_hf =
+      config_.rss_types.value_or(config_.rx_queues > 1 ? usual_types : 0) &
+      info.flow_type_rss_offloads;
+  if (conf.rx_adv_conf.rss_conf.rss_hf != 0) conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
+  if (config_.sends_chains)
+    conf.txmode.offloads = RTE_ETH_TX_OFFLOAD_MULTI_SEGS & info.tx_offload_capa;
+  check(rte_eth_dev_configure(id_, config_.rx_queues, config_.tx_queues, &conf), step("configure"));
   const int socket = rte_eth_dev_socket_id(id_);
-  for (std::uint16_t queue = 0; queue < config_.queues; ++queue) {
-    check(rte_eth_rx_queue_setup(id_, queue, rx_size, socket, nullptr, pools_.front().get()),
+  for (std::uint16_t queue = 0; queue < config_.rx_queues; ++queue) {
+    check(rte_eth_rx_queue_setup(id_, queue, config_.rx_descriptors, socket, nullptr, rx_pool_),
           step("set up a receive queue of"));
-    check(rte_eth_tx_queue_setup(id_, queue, tx_size, socket, nullptr),
+  }
+  for (std::uint16_t queue = 0; queue < config_.tx_queues; ++queue) {
+    check(rte_eth_tx_queue_setup(id_, queue, config_.tx_descriptors, socket, nullptr),
           step("set up a send queue of"));
   }
   check(rte_eth_macaddr_get(id_, &mac_), step("read the MAC address of"));
-  // As testpmd does, where it can: a peer need not know our MAC. net_ib is addressed by IP.
-  if (!ib()) rte_eth_promiscuous_enable(id_);
 }
 
 void Port::start() {
@@ -121,6 +171,7 @@ void Port::reset() {
   if (result != -ENOTSUP) started_ = false;
   check(result, step("reset"));
   configure();
+  if (!ib()) rte_eth_promiscuous_enable(id_);
 }
 
 std::size_t Port::largest_frame() const {
@@ -197,7 +248,7 @@ Json Port::describe() const {
                        {"link", link_text()},
                        {"link_gbps", line_rate().bits_per_second / 1e9},
                        {"mtu", config_.mtu},
-                       {"queues", config_.queues},
+                       {"queues", queues()},
                        {"socket", rte_eth_dev_socket_id(id_)},
                        {"promiscuous", rte_eth_promiscuous_get(id_) == 1}});
 }
@@ -252,7 +303,7 @@ std::uint16_t Port::send(std::uint16_t queue, std::span<rte_mbuf*> packets) cons
 }
 
 rte_mbuf* Port::copy_of(ByteView frame) const {
-  rte_mbuf* const packet = rte_pktmbuf_alloc(pools_.front().get());
+  rte_mbuf* const packet = rte_pktmbuf_alloc(rx_pool_);
   char* const data = packet == nullptr ? nullptr : rte_pktmbuf_append(packet, frame.size());
   if (data == nullptr) {
     rte_pktmbuf_free(packet);

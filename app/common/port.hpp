@@ -4,6 +4,7 @@
 #include <rte_ethdev.h>
 #include <rte_pmd_ib.h>
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <optional>
@@ -28,6 +29,10 @@ using Burst = std::array<rte_mbuf*, kBurst>;
 struct PortConfig {
   std::uint16_t queues = 1;  // In each direction.
   std::uint16_t mtu = 0;     // 0: 2044 for net_ib, as Linux has it, and 1500 for others.
+  std::uint16_t rx_queues = 0, tx_queues = 0;  // 0: as `queues`.
+  std::uint16_t rx_descriptors = 1024, tx_descriptors = 1024;
+  std::optional<std::uint64_t> rss_types{};  // By default IP, UDP and TCP, with several queues.
+  bool sends_chains = false;
 
   // --queues and --mtu.
   [[nodiscard]] Options options();
@@ -46,9 +51,18 @@ class Port {
   void stop();
   // Leaves the port configured and stopped.
   void reset();
+  // A port that was started is started again. If that fails, it keeps its old configuration.
+  void reconfigure(const PortConfig& config);
+  void set_mac(rte_ether_addr mac);
 
   [[nodiscard]] std::uint16_t id() const { return id_; }
-  [[nodiscard]] std::uint16_t queues() const { return config_.queues; }
+  // With no field left at 0.
+  [[nodiscard]] const PortConfig& config() const { return config_; }
+  // Those that it has in both directions.
+  [[nodiscard]] std::uint16_t queues() const {
+    return std::min(config_.rx_queues, config_.tx_queues);
+  }
+  [[nodiscard]] rte_eth_dev_info device_info() const;
   [[nodiscard]] bool started() const { return started_; }
   [[nodiscard]] const rte_ether_addr& mac() const { return mac_; }
   [[nodiscard]] std::size_t largest_frame() const;
@@ -92,7 +106,8 @@ class Port {
 
   void configure();
   void close();
-  [[nodiscard]] rte_eth_dev_info device_info() const;
+  void adopt(PortConfig config);
+  [[nodiscard]] unsigned pool_size(unsigned mbufs_per_queue) const;
   [[nodiscard]] rte_eth_link link() const;
   [[nodiscard]] std::string step(std::string_view verb) const;
 
@@ -100,7 +115,8 @@ class Port {
   PortConfig config_;
   rte_ether_addr mac_{};
   bool started_ = false;
-  std::vector<std::unique_ptr<rte_mempool, FreePool>> pools_;  // The first is for receiving.
+  std::vector<std::unique_ptr<rte_mempool, FreePool>> pools_;
+  rte_mempool* rx_pool_ = nullptr;
 };
 
 // Whether an adapter is ibpmd-sim's. Only programs ask: the driver never knows.

@@ -90,6 +90,7 @@ void add_ib_commands(Grammar& grammar, Session& session) {
   add("show ib [PORT] [json]", "LID, GID, QPN, P_Key, SM, HCA path and recovery", show_ib);
   add("show neighbours [PORT] [json]", "IP neighbours, and the paths to them",
       show_list<rte_pmd_ib_get_neighbours>);
+  grammar.spell("neighbors", "neighbours");
   add("show groups [PORT] [json]", "the port's multicast groups", show_list<rte_pmd_ib_get_groups>);
   add("show addresses [PORT] [json]", "the port's IP addresses",
       show_list<rte_pmd_ib_get_addresses>);

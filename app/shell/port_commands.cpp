@@ -1,4 +1,5 @@
 // Ports of any driver: their state, their counters and their rates.
+#include <rte_dev.h>
 #include <unistd.h>
 
 #include "common/program.hpp"
@@ -49,18 +50,41 @@ Output show_port(Session& session, const Arguments& arguments) {
 Output control_port(Session& session, const Arguments& arguments) {
   const std::string& action = arguments["choice"];
   const auto ports = session.select(arguments, "PORT");
-  if (session.forwarding) app::fail("forwarding is running; 'stop' it first");
+  session.require_idle();
   for (app::Port* port : ports) {
     if (action == "start") {
       port->start();
     } else if (action == "stop") {
       port->stop();
-    } else {
+    } else if (action == "reset") {
       port->reset();
+    } else {
+      session.multicast_macs.erase(port->id());
+      session.ports.remove_if([port](const app::Port& each) { return &each == port; });
     }
   }
   if (action == "start") session.await_links();
   return {.text = action == "reset" ? "Reset and stopped; 'port start' starts it again.\n" : ""};
+}
+
+Output attach_port(Session& session, const Arguments& arguments) {
+  session.require_idle();
+  const std::string& device = arguments["DEVICE"];
+  if (const int result = rte_dev_probe(device.c_str()); result < 0) {
+    app::fail("{} could not be probed: {}", device,
+              result == -EEXIST ? "it is attached already" : "see the message above");
+  }
+  Output output;
+  std::uint16_t id = 0;
+  RTE_ETH_FOREACH_DEV(id) {
+    if (std::ranges::count(session.ports, id, &app::Port::id) > 0) continue;
+    session.ports.emplace_back(id, session.port_config);
+    output.text += fmt::format("Port {} is attached and started.\n", id);
+  }
+  session.ports.sort(
+      [](const app::Port& one, const app::Port& other) { return one.id() < other.id(); });
+  session.await_links();
+  return output;
 }
 
 Json describe_rates(const app::Port& port, const rte_eth_stats& before, const rte_eth_stats& after,
@@ -79,24 +103,44 @@ Json describe_rates(const app::Port& port, const rte_eth_stats& before, const rt
                        {"link", port.link_up() ? "up" : "down"}});
 }
 
+// Each port's rates since the last sample.
+class RateMeter {
+ public:
+  explicit RateMeter(const std::vector<app::Port*>& ports) {
+    for (const app::Port* port : ports) before_.emplace_back(port, stats_of(*port));
+  }
+
+  [[nodiscard]] Instant last_sample() const { return then_; }
+
+  Json sample(bool with_counts) {
+    const double seconds = app::in_seconds(Clock::now() - then_);
+    then_ = Clock::now();
+    auto rows = Json::array();
+    for (auto& [port, before] : before_) {
+      const rte_eth_stats now = stats_of(*port);
+      Json row = describe_rates(*port, std::exchange(before, now), now, seconds);
+      if (with_counts)
+        row.merge(Json::object({{"rx_packets", now.ipackets}, {"tx_packets", now.opackets}}));
+      rows.append(row);
+    }
+    return rows;
+  }
+
+ private:
+  std::vector<std::pair<const app::Port*, rte_eth_stats>> before_;
+  Instant then_ = Clock::now();
+};
+
 // On a terminal each table replaces the last.
 Output show_rates(Session& session, const Arguments& arguments) {
   const auto ports = session.select(arguments, "PORT");
   const Duration interval = arguments.duration("interval", std::chrono::seconds{1});
   const bool live = isatty(STDOUT_FILENO) != 0;
   const std::uint64_t count = arguments.number("count", 1, UINT32_MAX, live ? UINT64_MAX : 1);
-  std::vector<rte_eth_stats> before;
-  before.reserve(ports.size());
-  for (const app::Port* port : ports) before.push_back(stats_of(*port));
-  Instant then = Clock::now();
-  for (std::uint64_t round = 0; round < count && app::sleep_until(then + interval); ++round) {
-    const double seconds = app::in_seconds(Clock::now() - then);
-    then = Clock::now();
-    auto rows = Json::array();
-    for (std::size_t i = 0; i < ports.size(); ++i) {
-      const rte_eth_stats now = stats_of(*ports[i]);
-      rows.append(describe_rates(*ports[i], std::exchange(before[i], now), now, seconds));
-    }
+  RateMeter meter{ports};
+  for (std::uint64_t round = 0; round < count && app::sleep_until(meter.last_sample() + interval);
+       ++round) {
+    const Json rows = meter.sample(false);
     if (arguments.has("json")) {
       fmt::print("{}\n", rows.dump());
       continue;
@@ -109,6 +153,13 @@ Output show_rates(Session& session, const Arguments& arguments) {
 
 }  // namespace
 
+void report_statistics(Session& session, Duration period, Instant until) {
+  RateMeter meter{session.select({}, "")};
+  while (meter.last_sample() + period <= until && app::sleep_until(meter.last_sample() + period)) {
+    fmt::print("{}", app::as_table(meter.sample(true)));
+  }
+}
+
 void add_port_commands(Grammar& grammar, Session& session) {
   grammar.add({"show port info|summary|stats [PORT] [json]", "a port's settings, or its counters",
                std::bind_front(show_port, std::ref(session))});
@@ -116,9 +167,15 @@ void add_port_commands(Grammar& grammar, Session& session) {
                "all counters, with each cause of a drop", [&session](const Arguments& arguments) {
                  auto objects = Json::array();
                  for (const app::Port* port : session.select(arguments, "PORT")) {
-                   objects.append(describe_xstats(*port, arguments.has("nonzero")));
+                   objects.append(describe_xstats(
+                       *port, arguments.has("nonzero") || session.hide_zero_xstats));
                  }
                  return as_blocks(objects);
+               }});
+  grammar.add({"set xstats-hide-zero on|off", "as if 'nonzero' were always given",
+               [&session](const Arguments& arguments) {
+                 session.hide_zero_xstats = arguments["choice"] == "on";
+                 return Output{};
                }});
   grammar.add({"clear port stats|xstats [PORT]", "set the counters to zero",
                [&session](const Arguments& arguments) {
@@ -132,8 +189,10 @@ void add_port_commands(Grammar& grammar, Session& session) {
   grammar.add({"show rates [PORT] [count N] [interval SECONDS] [json]",
                "a live view of the rates, until Ctrl-C",
                std::bind_front(show_rates, std::ref(session))});
-  grammar.add({"port start|stop|reset PORT", "PORT is a number, or all",
+  grammar.add({"port start|stop|reset|close PORT", "PORT is a number, or all",
                std::bind_front(control_port, std::ref(session))});
+  grammar.add({"port attach DEVICE", "add a port, as --vdev does",
+               std::bind_front(attach_port, std::ref(session))});
 }
 
 }  // namespace ibpmd::shell

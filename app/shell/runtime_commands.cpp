@@ -56,15 +56,17 @@ app::Json ring_row(const char* kind, const std::string& name, unsigned size,
 }
 
 void add_queues_of(const app::Port& port, app::Json& rows) {
-  for (std::uint16_t queue = 0; queue < port.queues(); ++queue) {
+  const app::PortConfig& config = port.config();
+  for (std::uint16_t queue = 0; queue < std::max(config.rx_queues, config.tx_queues); ++queue) {
     const std::string name = fmt::format("port {} queue {}", port.id(), queue);
     rte_eth_rxq_info rx{};
     rte_eth_txq_info tx{};
-    if (rte_eth_rx_queue_info_get(port.id(), queue, &rx) == 0) {
+    if (queue < config.rx_queues && rte_eth_rx_queue_info_get(port.id(), queue, &rx) == 0) {
       const int used = port.started() ? rte_eth_rx_queue_count(port.id(), queue) : -1;
       rows.append(ring_row("rx", name, rx.nb_desc, used < 0 ? app::Json{} : used));
     }
-    if (rte_eth_tx_queue_info_get(port.id(), queue, &tx) != 0) continue;
+    if (queue >= config.tx_queues || rte_eth_tx_queue_info_get(port.id(), queue, &tx) != 0)
+      continue;
     unsigned used = 0;
     for (std::uint16_t slot = 0; port.started() && slot < tx.nb_desc; ++slot) {
       if (rte_eth_tx_descriptor_status(port.id(), queue, slot) == RTE_ETH_TX_DESC_FULL) ++used;
@@ -101,11 +103,25 @@ Output show_rings(Session& session) {
   return as_rows(rows);
 }
 
+Output dump_pools(const Arguments& arguments) {
+  if (!arguments.has("NAME")) {
+    rte_mempool_list_dump(stdout);
+    return {};
+  }
+  rte_mempool* const pool = rte_mempool_lookup(arguments["NAME"].c_str());
+  if (pool == nullptr)
+    app::fail("there is no pool '{}'; 'show rings' lists them", arguments["NAME"]);
+  rte_mempool_dump(stdout, pool);
+  return {};
+}
+
 }  // namespace
 
 void add_runtime_commands(Grammar& grammar, Session& session) {
-  grammar.add({"show lcores [json]", "each lcore's role, services and queues",
-               [&session](const Arguments&) { return show_lcores(session); }});
+  const auto lcores = [&session](const Arguments&) { return show_lcores(session); };
+  grammar.add({"show lcores [json]", "each lcore's role, services and queues", lcores});
+  grammar.add({"show config cores [json]", "the same", lcores});
+  grammar.add({"dump_mempool [NAME]", "DPDK's own account of its pools", dump_pools});
   grammar.add({"show rings [json]", "how full the queues, rings and pools are",
                [&session](const Arguments&) { return show_rings(session); }});
 }

@@ -14,8 +14,8 @@ struct Statement {
   app::Words words;
 };
 
-// "#" starts a comment, and ";" a new command. A command becomes words only when its turn comes,
-// so a script takes no more memory than its text.
+// "#" starts a comment, and ";" a new command, except in a word in double quotes. A command becomes
+// words only when its turn comes, so a script takes no more memory than its text.
 class Statements {
  public:
   class Iterator {

@@ -29,6 +29,44 @@ std::vector<app::Port*> Session::select_ib(const Arguments& arguments, const std
   return chosen;
 }
 
+std::optional<rte_pmd_ib_info> Session::first_ib(const Arguments& arguments) {
+  const auto is_ib = [](const app::Port& port) { return port.ib().has_value(); };
+  if (!arguments.has("port") && std::ranges::none_of(ports, is_ib)) return std::nullopt;
+  return select_ib(arguments, "port").front()->ib();
+}
+
+fabric::Connection Session::connect(const Arguments& arguments, const fabric::Keys& with) {
+  mad::UmadConfig config;
+  if (const auto port = first_ib(arguments)) {
+    config.device = port->device;
+    config.port = port->port_number;
+  }
+  return {config, with, arguments.duration("timeout")};
+}
+
+void Session::require_idle() const {
+  if (forwarding) app::fail("forwarding is running; 'stop' it first");
+}
+
+Output Session::start_forwarding(unsigned first_bursts) {
+  if (forwarding) app::fail("forwarding is already running");
+  std::ignore = select({}, "");
+  forwarding.emplace(ports, forwarding_config);
+  forwarding->send_first(first_bursts);
+  forwarding->resume();
+  return {.text = fmt::format("{} forwarding started, with {} stream(s)\n", forwarding_config.mode,
+                              forwarding->describe_streams().elements().size())};
+}
+
+Output Session::stop_forwarding() {
+  if (!forwarding) app::fail("forwarding is not running");
+  forwarding->pause();
+  last_streams = forwarding->describe_streams();
+  forwarding.reset();
+  return as_rows(last_streams,
+                 {"rx_port", "tx_port", "queue", "rx_packets", "tx_packets", "tx_dropped"});
+}
+
 void Session::await_links() const {
   const auto settled = [](const app::Port& port) { return !port.started() || port.link_up(); };
   app::wait_until([&] { return std::ranges::all_of(ports, settled); },
@@ -37,6 +75,22 @@ void Session::await_links() const {
     if (!settled(port))
       fmt::print(stderr, "Port {}: the link is {}\n", port.id(), port.link_text());
   }
+}
+
+rte_ether_addr parse_mac(const std::string& text) {
+  rte_ether_addr mac{};
+  if (rte_ether_unformat_addr(text.c_str(), &mac) != 0) {
+    app::fail("a MAC address is like 02:00:00:00:00:01, not '{}'", app::excerpt(text));
+  }
+  return mac;
+}
+
+void add_action(Grammar& grammar, Session& session, const std::string& syntax, const char* help,
+                const std::function<void(Session&, const Arguments&)>& act) {
+  grammar.add({syntax, help, [&session, act](const Arguments& arguments) {
+                 act(session, arguments);
+                 return Output{};
+               }});
 }
 
 Output as_blocks(const app::Json& objects) {

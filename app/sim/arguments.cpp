@@ -35,6 +35,8 @@ Kinds of fault:
   cq-overrun                               every completion queue overruns
   stall [always]                           completions stop, with no event
   link-down, link-up, lid-change
+  degrade RATE, flap [every MS]            of any link, such as s1/3; RATE is 1x, FDR or 1xFDR
+  errors COUNTER N [every MS]              raise a counter, such as SymbolErrorCounter
   rename NAME                              udev renames the device
   sa-restrict                              for `sm`: the SA drops most table queries
   fail-command N [ERRNO]                   the Nth command from now fails

@@ -72,12 +72,19 @@ struct PortInfo {
   std::uint32_t link_round_trip_latency{};
   std::uint16_t capability_mask2{};
   std::uint8_t link_speed_ext_active{}, link_speed_ext_supported{}, link_speed_ext_enabled{};
+  std::uint8_t link_speed_ext2_active{}, link_speed_ext2_supported{}, link_speed_ext2_enabled{};
 };
 
 // One block of a port's table.
 struct PKeyTable {
   static constexpr std::uint16_t kId = 0x0016;
   std::array<PKey, 32> keys{};
+};
+
+// One block of a switch's table: the port that each of 64 LIDs leaves by, or 255 for none.
+struct LinearForwardingTable {
+  static constexpr std::uint16_t kId = 0x0019;
+  std::array<std::uint8_t, 64> ports{};
 };
 
 struct SmInfo {

@@ -8,8 +8,9 @@ namespace ibpmd::mad::smp {
 // The port to leave by at each hop, from our own node. Empty for that node itself.
 using Route = std::vector<std::uint8_t>;
 
-// For NodeInfo, NodeDescription, SwitchInfo and SmInfo; PortInfo, whose modifier is the port; and
-// PKeyTable, whose modifier is the block, plus a switch's port shifted left by 16.
+// For NodeInfo, NodeDescription, SwitchInfo and SmInfo; PortInfo, whose modifier is the port;
+// PKeyTable, whose modifier is the block, plus a switch's port shifted left by 16; and
+// LinearForwardingTable, whose modifier is the LID divided by 64.
 template <class Attribute>
 [[nodiscard]] Query<Attribute> get(Lid lid, std::uint32_t modifier = 0, std::uint64_t m_key = 0) {
   return {{.to = Address{.lid = lid},

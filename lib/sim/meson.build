@@ -27,6 +27,7 @@ sim_daemon_dep = declare_dependency(
     'fabric/topology.cpp', 'fabric/topology_file.cpp', 'fabric/traps.cpp', 'fabric/wire.cpp',
     'kernel/mad_agent.cpp', 'kernel/mad_layer.cpp', 'kernel/rmpp.cpp', 'kernel/umad_file.cpp',
     'daemon/cable.cpp', 'daemon/captures.cpp', 'daemon/lids.cpp', 'daemon/sm_options.cpp',
+    'daemon/link_faults.cpp',
     'daemon/environment.cpp', 'daemon/faults.cpp', 'daemon/loop.cpp', 'daemon/managers.cpp',
     'daemon/plan.cpp', 'daemon/processes.cpp', 'daemon/server.cpp', 'daemon/session.cpp',
     'daemon/status.cpp', 'daemon/subnet.cpp', 'daemon/sysfs.cpp',

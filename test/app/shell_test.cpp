@@ -75,6 +75,26 @@ TEST_F(GrammarTest, CompletionKnowsKeywordsValuesAndOptions) {
   EXPECT_EQ(after("nonsense"), "");
 }
 
+TEST_F(GrammarTest, AValueMayComeBeforeAKeyword) {
+  for (const char* syntax :
+       {"show port PORT macs", "set promisc PORT on|off", "start tx_first [N]"}) {
+    grammar_.add({syntax, "help", {}});
+  }
+  EXPECT_EQ(parse("show port 3 macs")["PORT"], "3");
+  EXPECT_EQ(parse("set promisc all off")["choice"], "off");
+  EXPECT_EQ(parse("start tx_first 4")["N"], "4");
+  EXPECT_EQ(after("show port"), "info stats all 0");
+  EXPECT_TRUE(complaint("shwo port 0 mac").ends_with("did you mean 'show port 0 macs'?"));
+  EXPECT_TRUE(complaint("show port stat 0").ends_with("did you mean 'show port stats 0'?"));
+}
+
+TEST_F(GrammarTest, AnotherProgramsCommandIsReferredToIt) {
+  grammar_.refer({"flow", "show"}, "try the other");
+  EXPECT_EQ(complaint("flow list"), "unknown command 'flow list'; try the other");
+  EXPECT_TRUE(complaint("show zebras").ends_with("neighbours (try the other)"));
+  EXPECT_TRUE(complaint("strat").ends_with("did you mean 'start'?"));
+}
+
 std::string statements_in(const std::string& text) {
   std::string listed;
   for (const Statement& statement : parse_script(text)) {
@@ -87,6 +107,11 @@ std::string as_utf16(const std::string& ascii, bool big_end_first) {
   std::string wide;
   for (const char letter : ascii) wide += big_end_first ? "\0"s + letter : letter + "\0"s;
   return wide;
+}
+
+TEST(Script, DoubleQuotesMakeOneWord) {
+  EXPECT_EQ(statements_in("trace \"MF0;a #1\" json; stop # \"x\nsa \"b;c\nd\""),
+            "1:trace_MF0;a #1_json 1:stop 2:sa_\"b 2:c 3:d\" ");
 }
 
 TEST(Script, ReadsTheSameHoweverItWasSaved) {

@@ -40,7 +40,7 @@ def exit_status(terminal):
 
 
 def test_tab_completes_each_word(terminal):
-    shown = enter(terminal, "sh\tp\tsu\ta\t").replace("\x1b[0K", "")
+    shown = enter(terminal, "sh\tpo\tsu\ta\t").replace("\x1b[0K", "")
     assert shown.startswith("show port summary all") and "net_ring0" in shown
 
 

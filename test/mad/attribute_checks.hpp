@@ -34,10 +34,10 @@ void check_each_attribute(ByteView bytes) {
 }
 
 inline void check_all_attributes(ByteView bytes) {
-  check_each_attribute<NodeDescription, NodeInfo, SwitchInfo, PortInfo, PKeyTable, SmInfo,
-                       ClassPortInfo, Notice, InformInfo, NodeRecord, PortInfoRecord, LinkRecord,
-                       ServiceRecord, PKeyTableRecord, PathRecord, McMemberRecord, PortCounters,
-                       PortCountersExtended>(bytes);
+  check_each_attribute<NodeDescription, NodeInfo, SwitchInfo, PortInfo, PKeyTable,
+                       LinearForwardingTable, SmInfo, ClassPortInfo, Notice, InformInfo, NodeRecord,
+                       PortInfoRecord, LinkRecord, ServiceRecord, PKeyTableRecord, PathRecord,
+                       McMemberRecord, PortCounters, PortCountersExtended>(bytes);
   const Response response{{}, 0, 0, {bytes.begin(), bytes.end()}};
   const auto path = sa::path({}, {}, kDefaultPKey).read(response);
   if (path && !(is_unicast(path->dlid) && bytes_in(path->mtu) != 0)) {

@@ -3,6 +3,7 @@
 
 #include <infiniband/mad.h>
 
+#include <algorithm>
 #include <vector>
 
 #include "ibpmd/mad/attributes.hpp"
@@ -27,8 +28,11 @@ TheirFields their_fields() {
   } else if constexpr (std::same_as<Attribute, SwitchInfo>) {
     return field_runs({{IB_SW_FIRST_F, IB_SW_MCAST_FDB_TOP_F}});
   } else if constexpr (std::same_as<Attribute, PortInfo>) {
-    return field_runs({{IB_PORT_FIRST_F, IB_PORT_LINK_ROUND_TRIP_F},
-                       {IB_PORT_CAPMASK2_F, IB_PORT_LINK_SPEED_EXT_ENABLED_F}});
+    TheirFields fields = field_runs({{IB_PORT_FIRST_F, IB_PORT_LINK_ROUND_TRIP_F},
+                                     {IB_PORT_CAPMASK2_F, IB_PORT_LINK_SPEED_EXT_ENABLED_F}});
+    // Debian 12's libibmad is older than XDR's three fields.
+    fields.insert(std::ranges::find(fields, IB_PORT_LINK_ROUND_TRIP_F), 3, IB_NO_FIELD);
+    return fields;
   } else if constexpr (std::same_as<Attribute, SmInfo>) {
     return field_runs({{IB_SMINFO_GUID_F, IB_SMINFO_STATE_F}});
   } else if constexpr (std::same_as<Attribute, ClassPortInfo>) {

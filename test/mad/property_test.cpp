@@ -29,6 +29,7 @@ void expect_as_libibmad(unsigned seed) {
   const TheirFields theirs = their_fields<Attribute>();
   ASSERT_EQ(ours.size(), theirs.size());
   for (std::size_t i = 0; i < ours.size(); ++i) {
+    if (theirs[i] == IB_NO_FIELD) continue;
     std::array<std::uint64_t, 8> value{};
     mad_decode_field(bytes.data(), theirs[i], value.data());
     // libibmad reads the neighbouring counter for this one. OpenSM's header has it at byte 20.

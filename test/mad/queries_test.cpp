@@ -1,4 +1,5 @@
 #include "fixture.hpp"
+#include "ibpmd/mad/perf.hpp"
 #include "ibpmd/mad/umad.hpp"
 
 namespace ibpmd::mad::test {
@@ -89,6 +90,25 @@ TEST(Tables, APKeyBlocksNumberIsReadInEitherByteOrder) {
     bytes[at] = 3;
     EXPECT_EQ(decode<PKeyTableRecord>(bytes)->block, 3);
   }
+}
+
+TEST(Counters, AreClearedWithTheMasksOfIbqueryerrors) {
+  const auto masks = [](const ClassPortInfo& agent, perf::Counters which) {
+    std::vector<std::uint64_t> found;
+    for (const auto& query : perf::clear({Lid{4}}, 7, agent, which)) {
+      const Bytes& payload = query.request.payload;
+      EXPECT_EQ(query.request.method, Method::kSet);
+      found.push_back(std::uint64_t{payload[18]} << 56 | load_be<std::uint64_t>(payload.data()));
+    }
+    return found;
+  };
+  using Masks = std::vector<std::uint64_t>;
+  const ClassPortInfo modern{.capability_mask = 0x1200, .capability_mask2 = 2};
+  EXPECT_EQ(masks({}, perf::Counters::kAll), Masks{0x00'07'ffff'00000000});
+  EXPECT_EQ(masks(modern, perf::Counters::kErrors),
+            (Masks{0x01'07'0fff'00000000, 0x00'07'0000'00001fff}));
+  EXPECT_EQ(masks({.capability_mask = 0x400}, perf::Counters::kAll),
+            (Masks{0x00'07'ffff'00000000, 0x00'07'000f'00000000}));
 }
 
 TEST(Describe, NamesFromTheFabricAreNeverEscapes) {

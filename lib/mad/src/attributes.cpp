@@ -92,7 +92,10 @@ void lay_out(Codec& codec, PortInfo& value) {
   codec.number("local_phy_errors", value.local_phy_errors, 4);
   codec.number("overrun_errors", value.overrun_errors, 4);
   codec.number("max_credit_hint", value.max_credit_hint, 16);
-  codec.reserved(8);
+  codec.reserved(1);
+  codec.number("link_speed_ext2_active", value.link_speed_ext2_active, 2);
+  codec.number("link_speed_ext2_supported", value.link_speed_ext2_supported, 2);
+  codec.number("link_speed_ext2_enabled", value.link_speed_ext2_enabled, 3);
   codec.number("link_round_trip_latency", value.link_round_trip_latency, 24);
   codec.hex("capability_mask2", value.capability_mask2, 16);
   codec.number("link_speed_ext_active", value.link_speed_ext_active, 4);
@@ -102,6 +105,8 @@ void lay_out(Codec& codec, PortInfo& value) {
 }
 
 void lay_out(Codec& codec, PKeyTable& value) { codec.block("keys", value.keys); }
+
+void lay_out(Codec& codec, LinearForwardingTable& value) { codec.block("ports", value.ports); }
 
 void lay_out(Codec& codec, SmInfo& value) {
   codec.hex("guid", value.guid, 64);
@@ -332,6 +337,7 @@ IBPMD_ATTRIBUTE(NodeInfo);
 IBPMD_ATTRIBUTE(SwitchInfo);
 IBPMD_ATTRIBUTE(PortInfo);
 IBPMD_ATTRIBUTE(PKeyTable);
+IBPMD_ATTRIBUTE(LinearForwardingTable);
 IBPMD_ATTRIBUTE(SmInfo);
 IBPMD_ATTRIBUTE(ClassPortInfo);
 IBPMD_ATTRIBUTE(Notice);

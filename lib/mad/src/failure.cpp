@@ -22,6 +22,7 @@ constexpr auto kAttributeNames = std::to_array<AttributeName>({
     {Class::kSmp, SwitchInfo::kId, "SwitchInfo"},
     {Class::kSmp, PortInfo::kId, "PortInfo"},
     {Class::kSmp, PKeyTable::kId, "PKeyTable"},
+    {Class::kSmp, LinearForwardingTable::kId, "LinearForwardingTable"},
     {Class::kSmp, SmInfo::kId, "SMInfo"},
     {Class::kSa, ClassPortInfo::kId, "ClassPortInfo"},
     {Class::kSa, InformInfo::kId, "InformInfo"},

@@ -23,8 +23,11 @@ constexpr FaultSyntax kFaultKinds[] = {
     {"rename", "NAME", 1, 1, true},
     {"cq-overrun", "", 0, 0, true},
     {"stall", "[always]", 0, 1, true},
-    {"link-down", "", 0, 0, true},
-    {"link-up", "", 0, 0, true},
+    {"link-down", "", 0, 0, false},
+    {"link-up", "", 0, 0, false},
+    {"degrade", "RATE", 1, 1, false},
+    {"flap", "[every MS]", 0, 2, false},
+    {"errors", "COUNTER N [every MS]", 2, 4, false},
     {"lid-change", "", 0, 0, true},
     {"fail-command", "N [ERRNO]", 1, 2, true},
     {"mad-delay", "MS", 1, 1, false},
@@ -75,8 +78,16 @@ void Faults::inject(const Words& words, const Managers::Done& done) {
   const FaultSyntax& syntax = check_syntax(words);
   const std::string& kind = words[1];
   const Words arguments(words.begin() + 2, words.end());
-  std::vector<HostPort*> ports =
-      subnet_.find_ports(words[0] == "sm" ? managers_.usual_host().name : words[0]);
+  const std::string& target = words[0] == "sm" ? managers_.usual_host().name : words[0];
+  if (LinkFaults::is_kind(kind) || (kind == "clear" && links_.find_switch_port(target))) {
+    links_.inject(target, kind, arguments);
+    return done("");
+  }
+  if (const Port* port = links_.find_switch_port(target))
+    fail("{} is no fault of a link; give a host, or a switch such as {}", kind,
+         subnet_.host_port(*port->node.port(0)).device.host.name);
+  std::vector<HostPort*> ports = subnet_.find_ports(target);
+  if (kind == "clear") links_.inject(target, kind, arguments);
   if (syntax.needs_adapter)
     std::erase_if(ports, [](const HostPort* port) { return port->port.node.is_switch(); });
   if (ports.empty()) fail("{} has no adapter for the fault {}", words[0], kind);
@@ -127,9 +138,7 @@ void Faults::inject_on_device(Device& device, const std::string& kind, const Wor
 }
 
 void Faults::inject_on_port(HostPort& port, const std::string& kind, const Words& arguments) {
-  if (kind == "link-down" || kind == "link-up") {
-    set_plugged(port.port, kind == "link-up");
-  } else if (kind == "lid-change") {
+  if (kind == "lid-change") {
     change_lid(port);
   } else if (kind == "mad-delay") {
     port.mad_delay = parse_milliseconds(kind, arguments[0]);
@@ -248,10 +257,6 @@ void Faults::rename(Device& device, const std::string& name) {
     fail("{}/{} is removed; use 'add {}'", device.host.name, device.name, name);
   const std::string old_name = std::exchange(device.name, name);
   subnet_.sysfs().rename(device, old_name);
-}
-
-void Faults::set_plugged(Port& port, bool plugged) {
-  if (std::exchange(port.unplugged, !plugged) == plugged) subnet_.fabric().retrain(port);
 }
 
 // OpenSM remembers each port's LID for as long as it runs, so the caller restarts it.

@@ -1,6 +1,7 @@
-// `ibpmd-sim fault`: what goes wrong with adapters and links, as Linux's drivers report it.
+// `ibpmd-sim fault`: what goes wrong with adapters, as Linux's drivers report it.
 #pragma once
 
+#include "ibpmd/sim/daemon/link_faults.hpp"
 #include "ibpmd/sim/daemon/managers.hpp"
 
 namespace ibpmd::sim {
@@ -27,11 +28,11 @@ class Faults {
   void remove(Device& device, bool with_event, bool keep_link);
   void add(Device& device, const std::string& name);
   void rename(Device& device, const std::string& name);
-  void set_plugged(Port& port, bool plugged);
   void change_lid(HostPort& port);
 
   Subnet& subnet_;
   Managers& managers_;
+  LinkFaults links_{subnet_};
 };
 
 }  // namespace ibpmd::sim

@@ -1,5 +1,6 @@
 #include "ibpmd/sim/fabric/fabric.hpp"
 
+#include <map>
 #include <utility>
 
 namespace ibpmd::sim {
@@ -29,6 +30,27 @@ bool can_train(const Port& port) {
   return port.powered && !port.unplugged && port.physical_state() != PhysicalState::kDisabled;
 }
 
+// A topology gives only the rates at which links ran. Ports of one model are alike, so each
+// supports the best that any has shown, and a link that was saved degraded stays degraded.
+void infer_best_rates(Topology& nodes) {
+  std::map<std::pair<NodeType, uint16_t>, LinkRate> best_of_model;
+  for (const Node& node : nodes) {
+    for (const Port& port : node.ports) {
+      if (!port.peer) continue;
+      LinkRate& best =
+          best_of_model.try_emplace({node.type, node.device_id}, port.rate).first->second;
+      best = {std::max(best.lanes, port.rate.lanes), std::max(best.speed, port.rate.speed)};
+    }
+  }
+  for (Node& node : nodes) {
+    const auto best = best_of_model.find({node.type, node.device_id});
+    for (Port& port : node.ports) {
+      port.cable_rate = port.rate;
+      port.best_rate = port.peer ? best->second : port.rate;
+    }
+  }
+}
+
 }  // namespace
 
 void Journey::charge(uint64_t packets, uint64_t words) const {
@@ -37,6 +59,7 @@ void Journey::charge(uint64_t packets, uint64_t words) const {
 }
 
 Fabric::Fabric(Topology& nodes) {
+  infer_best_rates(nodes);
   for (Node& node : nodes) {
     for (Port& port : node.ports) {
       port.power_on();
@@ -57,7 +80,10 @@ void Fabric::retrain(Port& port) {
     for (Port* end : ends) on_link_change(*end);
   }
   if (!can_train(port) || !can_train(*port.peer)) return;
-  for (Port* end : ends) set_link(*end, PortState::kInit, PhysicalState::kLinkUp);
+  for (Port* end : ends) {
+    end->negotiate_rate();
+    set_link(*end, PortState::kInit, PhysicalState::kLinkUp);
+  }
   for (Port* end : ends) on_link_change(*end);
 }
 
@@ -66,7 +92,9 @@ bool Fabric::send(Port& from, Packet packet) {
   packet.switches_passed = 0;
   if (is_directed(packet)) return send_directed(from, std::move(packet));
   if (from.state() != PortState::kActive && !packet.is_smp()) {
-    refuse(from, kXmitDiscards, packet, Tally::dropped_link_down);
+    // What the port sends to itself, as while `up` waits for the SA, is no error of its link.
+    if (packet.header.dlid != from.lid()) count(from, kXmitDiscards);
+    drop(packet, Tally::dropped_link_down);
     return true;
   }
   if (!traced_) on_send(packet);

@@ -22,6 +22,22 @@ constexpr Speed kSpeeds[] = {
 // The codes are single bits, and a port supports all that are slower than its own.
 unsigned and_slower(unsigned code) { return code == 0 ? 0 : code * 2 - 1; }
 
+constexpr std::array kWidestFirst{12U, 8U, 4U, 2U, 1U};
+
+unsigned widths_up_to(unsigned most_lanes) {
+  unsigned codes = 0;
+  for (const unsigned lanes : kWidestFirst)
+    if (lanes <= most_lanes) codes |= LinkRate{lanes, nullptr}.width_code();
+  return codes;
+}
+
+void show_rate(Port& port) {
+  put(port.info, port_info::kWidthActive, port.rate.width_code());
+  put(port.info, port_info::kSpeedActive, port.rate.speed->code);
+  put(port.info, port_info::kExtendedSpeedActive, port.rate.speed->extended_code);
+  put(port.info, port_info::kExtendedSpeed2Active, port.rate.speed->extended2_code);
+}
+
 }  // namespace
 
 std::optional<LinkRate> LinkRate::parse(std::string_view text) {
@@ -63,17 +79,14 @@ void Port::power_on() {
   put(info, kPhysicalState, number == 0 ? PhysicalState::kLinkUp : PhysicalState::kPolling);
   put(info, kLinkDownDefault, PhysicalState::kPolling);
   for (const Field field : {kWidthSupported, kWidthEnabled})
-    put(info, field, rate.width_code() | 1);
-  put(info, kWidthActive, rate.width_code());
+    put(info, field, widths_up_to(best_rate.lanes));
   for (const Field field : {kSpeedSupported, kSpeedEnabled})
-    put(info, field, and_slower(rate.speed->code));
-  put(info, kSpeedActive, rate.speed->code);
+    put(info, field, and_slower(best_rate.speed->code));
   for (const Field field : {kExtendedSpeedSupported, kExtendedSpeedEnabled})
-    put(info, field, and_slower(rate.speed->extended_code));
-  put(info, kExtendedSpeedActive, rate.speed->extended_code);
-  for (const Field field :
-       {kExtendedSpeed2Active, kExtendedSpeed2Supported, kExtendedSpeed2Enabled})
-    put(info, field, rate.speed->extended2_code);
+    put(info, field, and_slower(best_rate.speed->extended_code));
+  for (const Field field : {kExtendedSpeed2Supported, kExtendedSpeed2Enabled})
+    put(info, field, best_rate.speed->extended2_code);
+  show_rate(*this);
   put(info, kMtuCap, mtu_cap);
   put(info, kNeighborMtu, mtu_cap);
   put(info, kVlCap, kEightVls);
@@ -89,6 +102,26 @@ void Port::power_on() {
       kHasTraps | kHasSlMapping | kHasSystemImageGuid | kHasExtendedSpeeds | kHasCapabilities2 |
           (node.is_switch() ? kHasMulticastTop : kHasCapabilityNotice | kHasClientReregister));
   put(info, kCapabilities2, kCan2x | kCanHdr | kCanNdr | kHasExtendedSpeeds2 | kCanXdr);
+}
+
+void Port::negotiate_rate() {
+  using namespace port_info;
+  const auto both_enable = [this](Field field, unsigned code) {
+    return (get(info, field) & get(peer->info, field) & code) != 0;
+  };
+  const LinkRate limit = degraded_rate.value_or(cable_rate);
+  rate = {1, &kSpeeds[0]};
+  for (const unsigned lanes : kWidestFirst) {
+    if (lanes <= limit.lanes && both_enable(kWidthEnabled, LinkRate{lanes, nullptr}.width_code()))
+      rate.lanes = std::max(rate.lanes, lanes);
+  }
+  for (const Speed& speed : kSpeeds) {
+    if (&speed <= limit.speed &&
+        (speed.extended_code ? both_enable(kExtendedSpeedEnabled, speed.extended_code)
+                             : both_enable(kSpeedEnabled, speed.code)))
+      rate.speed = &speed;
+  }
+  show_rate(*this);
 }
 
 std::optional<uint8_t> Port::find_gid(const Gid& wanted) const {

@@ -29,11 +29,19 @@ struct Packet {
 };
 
 enum Counter {
+  kSymbolErrors,
+  kLinkErrorRecoveries,
   kLinkDowned,
+  kRcvErrors,
+  kRcvRemotePhysicalErrors,
   kRelayErrors,
   kXmitDiscards,
   kXmitConstraintErrors,
   kRcvConstraintErrors,
+  kLinkIntegrityErrors,
+  kBufferOverruns,
+  kVl15Dropped,
+  kXmitWait,
   kXmitWords,
   kRcvWords,
   kXmitPackets,
@@ -75,7 +83,10 @@ struct Port {
   bool powered = true;
   Lid planned_lid{};  // What the subnet manager is told to give it.
   std::optional<uint8_t> planned_lmc;
-  LinkRate rate{};
+  LinkRate rate{};       // The link's, as it last trained. The fabric starts from the planned one.
+  LinkRate best_rate{};  // What the port supports.
+  LinkRate cable_rate{};
+  std::optional<LinkRate> degraded_rate;  // Takes the cable's place during a fault.
   Mtu mtu_cap = Mtu::k4096;
   std::array<uint8_t, kBlockSize> info{};
   std::array<uint8_t, kBlockSize> guids{};
@@ -86,6 +97,8 @@ struct Port {
 
   // Forgets all that a subnet manager has set.
   void power_on();
+  // Takes the best rate that the cable carries and both ends have enabled.
+  void negotiate_rate();
 
   [[nodiscard]] unsigned planned_lid_count() const { return 1U << planned_lmc.value_or(0); }
   [[nodiscard]] Guid guid() const { return get<Guid>(guids, {0, 64}); }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ibpmd/sim/fabric/text.hpp"
+
 namespace ibpmd::sim {
 namespace {
 
@@ -12,21 +14,35 @@ enum PerformanceAttribute : unsigned {
 };
 
 constexpr Field kVersions{0, 16}, kPerformanceCapabilities{16, 16}, kPortSelect{8, 8},
-    kCounterSelect{16, 16};
-constexpr unsigned kHasExtendedCounters = 1U << 9;
+    kCounterSelect{16, 16}, kCounterSelect2{144, 8};
+constexpr unsigned kHasAllPortSelect = 1U << 8, kHasExtendedCounters = 1U << 9,
+                   kHasXmitWait = 1U << 12, kAllPorts = 0xff;
 
 struct Slot {
   Counter counter;
   Field field;
-  unsigned select_bit;
+  unsigned select_bit;  // From 16 on, of CounterSelect2.
+  std::string_view error_name{};
 };
 
 constexpr Slot kBasicSlots[] = {
-    {kLinkDowned, {56, 8}, 2},           {kRelayErrors, {96, 16}, 5},
-    {kXmitDiscards, {112, 16}, 6},       {kXmitConstraintErrors, {128, 8}, 7},
-    {kRcvConstraintErrors, {136, 8}, 8}, {kXmitWords, {192, 32}, 12},
-    {kRcvWords, {224, 32}, 13},          {kXmitPackets, {256, 32}, 14},
+    {kSymbolErrors, {32, 16}, 0, "SymbolErrorCounter"},
+    {kLinkErrorRecoveries, {48, 8}, 1, "LinkErrorRecoveryCounter"},
+    {kLinkDowned, {56, 8}, 2, "LinkDownedCounter"},
+    {kRcvErrors, {64, 16}, 3, "PortRcvErrors"},
+    {kRcvRemotePhysicalErrors, {80, 16}, 4, "PortRcvRemotePhysicalErrors"},
+    {kRelayErrors, {96, 16}, 5, "PortRcvSwitchRelayErrors"},
+    {kXmitDiscards, {112, 16}, 6, "PortXmitDiscards"},
+    {kXmitConstraintErrors, {128, 8}, 7, "PortXmitConstraintErrors"},
+    {kRcvConstraintErrors, {136, 8}, 8, "PortRcvConstraintErrors"},
+    {kLinkIntegrityErrors, {152, 4}, 9, "LocalLinkIntegrityErrors"},
+    {kBufferOverruns, {156, 4}, 10, "ExcessiveBufferOverrunErrors"},
+    {kVl15Dropped, {176, 16}, 11, "VL15Dropped"},
+    {kXmitWords, {192, 32}, 12},
+    {kRcvWords, {224, 32}, 13},
+    {kXmitPackets, {256, 32}, 14},
     {kRcvPackets, {288, 32}, 15},
+    {kXmitWait, {320, 32}, 16, "PortXmitWait"},
 };
 
 constexpr Slot kExtendedSlots[] = {
@@ -35,21 +51,42 @@ constexpr Slot kExtendedSlots[] = {
     {kMulticastXmit, {448, 64}, 6}, {kMulticastRcv, {512, 64}, 7},
 };
 
+std::vector<Port*> selected_ports(Port& arrival, uint64_t number) {
+  std::vector<Port*> ports;
+  if (number == 0) return {&arrival};  // Tools ask an adapter for port 0 by default.
+  for (Port& port : arrival.node.ports)
+    if (port.number == number || (number == kAllPorts && port.node.is_switch()))
+      ports.push_back(&port);
+  return ports;
+}
+
 mad::Status serve_counters(Port& arrival, std::span<const Slot> slots, bool is_set, ByteSpan data) {
-  const auto number = get(data, kPortSelect);  // Tools ask an adapter for port 0 by default.
-  Port* port = number == 0 ? &arrival : arrival.node.port(number);
-  if (!port) return mad::kInvalidField;
-  const auto to_clear = is_set ? get(data, kCounterSelect) : 0;
+  const std::vector<Port*> ports = selected_ports(arrival, get(data, kPortSelect));
+  if (ports.empty()) return mad::kInvalidField;
+  const auto to_clear = is_set ? get(data, kCounterSelect) | get(data, kCounterSelect2) << 16 : 0;
   std::ranges::fill(data.subspan(4), 0);
   for (const Slot& slot : slots) {
-    if (to_clear >> slot.select_bit & 1) port->counters[slot.counter] = 0;
-    put(data, slot.field,
-        std::min(port->counters[slot.counter], slot.field.max()));  // counters saturate
+    uint64_t sum = 0;
+    for (Port* port : ports) {
+      if (to_clear >> slot.select_bit & 1) port->counters[slot.counter] = 0;
+      sum += port->counters[slot.counter];
+    }
+    put(data, slot.field, std::min(sum, slot.field.max()));  // counters saturate
   }
   return mad::kOk;
 }
 
 }  // namespace
+
+Counter error_counter_named(const std::string& name) {
+  Words names;
+  for (const Slot& slot : kBasicSlots) {
+    if (slot.error_name.empty()) continue;
+    if (cli::lower_case(slot.error_name) == cli::lower_case(name)) return slot.counter;
+    names.emplace_back(slot.error_name);
+  }
+  fail("there is no error counter '{}'; there are {}", cli::excerpt(name), cli::join(names, ", "));
+}
 
 mad::Status serve_performance_request(Port& arrival, ByteSpan mad) {
   const ByteSpan data = mad.subspan(64);
@@ -58,7 +95,8 @@ mad::Status serve_performance_request(Port& arrival, ByteSpan mad) {
     case kClassPortInfo:
       std::ranges::fill(data, 0);
       put(data, kVersions, 0x0101);
-      put(data, kPerformanceCapabilities, kHasExtendedCounters);
+      put(data, kPerformanceCapabilities,
+          kHasExtendedCounters | kHasXmitWait | (arrival.node.is_switch() ? kHasAllPortSelect : 0));
       return mad::kOk;
     case kPortCounters:
       return serve_counters(arrival, kBasicSlots, is_set, data);

@@ -20,6 +20,8 @@ enum Attribute : unsigned {
   kMellanoxPortInfo = 0xff90,
 };
 
+constexpr Field kSmpKey{24 * 8, 64};
+
 void copy_field(ByteSpan to, ByteView from, Field field) { put(to, field, get(from, field)); }
 
 // Empty if the table has no such block.
@@ -99,6 +101,16 @@ void set_switch_info(Node& node, ByteView wanted) {
   if (get(wanted, kPortStateChange)) put(node.switch_info, kPortStateChange, 0);  // a one clears it
 }
 
+// The lease never runs out, and no trap is sent.
+bool m_key_admits(Port& port, uint64_t key, bool is_set) {
+  using namespace port_info;
+  const uint64_t own = get(port.info, kMKey);
+  if (own == 0 || key == own || (!is_set && get(port.info, kMKeyProtect) < 2)) return true;
+  put(port.info, kMKeyViolations,
+      std::min(get(port.info, kMKeyViolations) + 1, kMKeyViolations.max()));
+  return false;
+}
+
 bool may_enter(PortState now, PortState wanted) {
   return wanted == PortState::kNoChange || wanted == PortState::kDown ||
          (wanted == PortState::kArmed && now == PortState::kInit) ||
@@ -114,14 +126,20 @@ bool SubnetAgent::answer(Port& arrival, Packet& smp) {
   const Request request{arrival, get(smp.payload, mad::kMethod) == mad::kSet,
                         get<uint32_t>(smp.payload, mad::kModifier),
                         ByteSpan(smp.payload).subspan(64, kBlockSize)};
+  Port& end_port = arrival.end_port();
+  const uint64_t key = get(smp.payload, kSmpKey);
+  if (!m_key_admits(end_port, key, request.is_set)) return true;
+  const bool hides_key =
+      key != get(end_port.info, port_info::kMKey) && get(end_port.info, port_info::kMKeyProtect);
   if (!request.is_set) std::ranges::fill(request.data, 0);
   const bool reregister = attribute == kPortInfo && get(request.data, port_info::kClientReregister);
   const auto status =
       get(smp.payload, mad::kClassVersion) == 1 ? dispatch(attribute, request) : mad::kBadVersion;
-  if (request.is_set && status == mad::kOk) on_set(arrival.end_port(), reregister);
+  if (request.is_set && status == mad::kOk) on_set(end_port, reregister);
+  if (attribute == kPortInfo && hides_key) put(request.data, port_info::kMKey, 0);
 
   mad::turn_into_response(smp.payload, status);
-  fabric_.reply(arrival.end_port(), std::move(smp));
+  fabric_.reply(end_port, std::move(smp));
   return true;
 }
 
@@ -190,9 +208,16 @@ mad::Status SubnetAgent::set_port_info(Port& port, ByteView wanted) {
   for (const Field field : {kVlHighLimit, kVlStallCount, kHeadOfQueueLife, kEnforceInbound,
                             kEnforceOutbound, kErrorThresholds})
     copy_field(port.info, wanted, field);
-  for (const Field field :
-       {kWidthEnabled, kSpeedEnabled, kLinkDownDefault, kNeighborMtu, kOperationalVls})
+  for (const Field field : {kLinkDownDefault, kNeighborMtu, kOperationalVls})
     if (get(wanted, field) != 0) copy_field(port.info, wanted, field);  // zero asks for no change
+  constexpr unsigned kNoExtendedSpeeds = 30;
+  for (const auto& [enabled, supported] : {std::pair{kWidthEnabled, kWidthSupported},
+                                           {kSpeedEnabled, kSpeedSupported},
+                                           {kExtendedSpeedEnabled, kExtendedSpeedSupported}})
+    if (get(wanted, enabled) != 0)
+      put(port.info, enabled, get(wanted, enabled) & get(port.info, supported));
+  if (get(wanted, kExtendedSpeedEnabled) == kNoExtendedSpeeds)
+    put(port.info, kExtendedSpeedEnabled, 0);
 
   if (get(port.info, kNeighborMtu) > get(port.info, kMtuCap))
     put(port.info, kNeighborMtu, get(port.info, kMtuCap));
