@@ -17,7 +17,7 @@ using namespace std::chrono_literals;
 constexpr Duration kStartLimit = 120s, kProbeInterval = 5ms, kSurveyTimeout = 2s,
                    kSweepReminder = 1s;
 constexpr unsigned kSmInfoAttribute = 0x20, kSaClassPortInfo = 0x01, kMemberRecord = 0x38;
-constexpr Field kSmState{(64 + 20) * 8 + 4, 4}, kSmpKey{24 * 8, 64}, kSaKey{36 * 8, 64},
+constexpr Field kSmState{(64 + 20) * 8 + 4, 4}, kMKeyOfSmp{24 * 8, 64}, kSaKey{36 * 8, 64},
     kSaRecordWords{44 * 8, 16};
 constexpr Field kMemberQKey{256, 32}, kMemberMlid{288, 16}, kMemberMtu{306, 6},
     kMemberPKey{320, 16}, kMemberJoinState{388, 4};
@@ -230,7 +230,7 @@ void Managers::ask_state(const std::shared_ptr<Manager>& manager, Duration timeo
                          Loop::Action then) {
   Bytes smp = mad::make(mad::kSubnetDirected, 1, mad::kGet, kSmInfoAttribute, 1);
   for (const Field field : {mad::kDrSlid, mad::kDrDlid}) put(smp, field, kPermissiveLid);
-  put(smp, kSmpKey, get(manager->port.port.info, port_info::kMKey));
+  put(smp, kMKeyOfSmp, get(manager->port.port.info, port_info::kMKey));
   ask(manager->port, smp, timeout, [manager, next = std::move(then)](ByteView reply) {
     if (!reply.empty()) manager->state = get<unsigned>(reply, kSmState);
     next();
