@@ -50,7 +50,10 @@ Output clear_fabric_errors(Session& session, const Arguments& arguments) {
       fmt::format("Cleared the error counters of {} port(s).\n{}", cleared, fabric::notes_of(map))};
   auto missed = app::Json::array();
   for (const fabric::Finding& finding : fabric::find_faults(map, {})) {
-    if (finding.kind != "node_silent" && finding.kind != "node_refuses") continue;
+    if (finding.kind != "node_silent" && finding.kind != "node_refuses" &&
+        finding.kind != "counters_unreached") {
+      continue;
+    }
     missed.append(finding.describe());
     output.text += "Not cleared: " + finding.sentence() + "\n";
     output.failure = "some counters were not cleared";

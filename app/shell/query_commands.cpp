@@ -174,8 +174,12 @@ Output smp_query(Session& session, const Arguments& arguments) {
   if (what == "portinfo") return show_attribute(connection.ask(node.smp<mad::PortInfo>(number)));
 
   auto keys = Json::array();
-  const std::size_t capacity = connection.ask(node.smp<mad::NodeInfo>()).partition_cap;
-  for (std::size_t index = 0; index < (number == 0 ? capacity : 1);) {
+  const mad::NodeInfo info = connection.ask(node.smp<mad::NodeInfo>());
+  const std::size_t capacity =
+      info.node_type == mad::NodeType::kSwitch && number != 0
+          ? connection.ask(node.smp<mad::SwitchInfo>()).partition_enforcement_cap
+          : info.partition_cap;
+  for (std::size_t index = 0; index < std::max<std::size_t>(capacity, 1);) {
     for (const PKey key :
          connection.ask(node.smp<mad::PKeyTable>(number << 16 | index / 32)).keys) {
       if (partition_of(key) != 0) {
@@ -192,15 +196,28 @@ struct CountedPort {
   std::uint8_t number;
 };
 
+// An M_Key may protect the node, and a virtual function cannot send SMPs.
+mad::NodeInfo node_info_at(Connection& connection, Lid lid) {
+  if (connection.can_send_smps()) {
+    const auto info = connection.try_ask(mad::smp::get<mad::NodeInfo>(lid));
+    if (info) return *info;
+  }
+  return connection.ask(mad::sa::get(mad::NodeRecord{.lid = lid}, mad::NodeRecord::kLid)).info;
+}
+
 // Ours by default. Without NUMBER, the port of an adapter that has the LID.
 CountedPort find_counted_port(Connection& connection, const Arguments& arguments) {
   const mad::LocalPort local = connection.port();
   fabric::Target node{local.lid};
   if (arguments.has("NODE")) node = find_node_with_lid(connection, arguments["NODE"]);
   if (node.lid == Lid{}) app::fail("the port has no LID yet; is a subnet manager running?");
+  const bool is_known = node.lid == local.lid || arguments.has("NUMBER");
+  if (!node.info && !(is_known && connection.can_send_smps())) {
+    node.info = node_info_at(connection, node.lid);
+  }
   std::uint8_t usual = node.lid == local.lid ? local.number : 1;
   if (node.info && node.info->node_type != mad::NodeType::kSwitch) usual = node.info->local_port;
-  return {connection.client().address_of(node.lid),
+  return {connection.agent_at(node.lid, node.info ? node.info->port_guid : Guid{}),
           static_cast<std::uint8_t>(arguments.number("NUMBER", 0, 255, usual))};
 }
 

@@ -58,6 +58,8 @@ class IBPMD_MAD_API UmadPort : public Transport {
   [[nodiscard]] virtual bool receives_reports() const noexcept = 0;
   // May run while another thread sends and receives.
   [[nodiscard]] virtual Result<LocalPort> query() const = 0;
+  // Whether all that the port sends needs a GRH. That shows with its first request to the SA.
+  [[nodiscard]] virtual bool requires_grh() const noexcept = 0;
 };
 
 }  // namespace ibpmd::mad

@@ -24,6 +24,7 @@ class Leaving : public testing::Test {
   Leaving() {
     EXPECT_NE(mkdtemp(root.data()), nullptr);
     write("/sys/class/infiniband/mlx5_0", "");
+    write("/proc/sys/net/core/netdev_max_backlog", "1000");
   }
   ~Leaving() override { std::filesystem::remove_all(root); }
 
@@ -122,6 +123,12 @@ TEST_F(Leaving, WithTheKernelsInterfacesHiddenOnlySendOnlyMembershipsGo) {
 TEST_F(Leaving, NothingGoesIfTheLocksCannotBeSeen) {
   std::filesystem::remove_all(root + "/sys/class/infiniband");
   EXPECT_FALSE(joins_and_leaves(group));
+}
+
+TEST_F(Leaving, NothingGoesFromAnotherNetworkNamespace) {
+  std::filesystem::remove_all(root + "/proc/sys");
+  EXPECT_FALSE(joins_and_leaves(group));
+  EXPECT_TRUE(joins_and_leaves(group, true));
 }
 
 TEST_F(Leaving, TheDeviceArgumentOverridesItEitherWay) {

@@ -145,6 +145,14 @@ TEST_F(Waiting, AScanOfDeadHostsTakesNoRoomFromALiveOne) {
   EXPECT_EQ(drain(1).size(), 300);
 }
 
+TEST_F(Waiting, OneThatWasHeardWaitsItsTurnWhileOthersMayStillAnswer) {
+  while (offer(scanned++) == Verdict::kHold) continue;
+  EXPECT_EQ(offer(1, 1514, true), Verdict::kPushBack);
+  EXPECT_EQ(dropped(Drop::backlog_full), 0);
+  now += WaitingRoom::kLongestSilence;
+  EXPECT_EQ(offer(1, 1514, true), Verdict::kHold);
+}
+
 TEST_F(Waiting, OneThatWasHeardNeverGivesWay) {
   EXPECT_EQ(offer(1, 64, true), Verdict::kHold);
   scan_for(2s);

@@ -271,6 +271,7 @@ def test_trace_shows_where_stale_tables_lead_into_a_dead_link(lab):
     assert places(check(lab, ""), "no_sm", "link_down") == [("link_down", 11, 1), ("no_sm", None, None)]
     subnet.fault("h1", "link-down")
     assert places(check(lab)) == [("link_down", 1, 1)]
+    assert re.search("Note: mlx5_0 port 1: .*cable", ask(lab, "show fabric").stdout)
 
 
 def test_ports_that_cannot_join_are_those_that_the_sa_refuses(lab):
@@ -306,8 +307,9 @@ def test_partitions_are_shown_and_paths_and_counters_use_the_right_one(lab):
 
     lab.subnet.fault("h2", "errors", "SymbolErrorCounter", 1)
     report = check(lab)
-    assert places(report) == [("errors", 2, 1)]
-    assert "2 node(s) were not reached" in report["notes"][0] and "0x8030" in report["notes"][1]
+    assert places(report) == [("counters_unreached", None, None), ("errors", 2, 1)]
+    assert report["findings"][0]["count"] == 2 and "0x8030" in report["notes"][0]
+    assert "some counters were not cleared" in failure(lab, f"clear fabric errors {PATIENT}")
 
 
 def test_keys_open_a_protected_subnet(lab):
@@ -324,12 +326,13 @@ def test_keys_open_a_protected_subnet(lab):
 
 
 def test_a_virtual_function_checks_the_fabric_through_the_sa(lab):
-    up_fat_tree(lab, "--set", "h2:no-qp0")
+    up_fat_tree(lab, "--set", "h2:no-qp0,grh-required")
     plant(lab, "s4/3 degrade 1x", "h5 degrade FDR", "h6 link-down")
     through_sa = check(lab, host="h2", before="set sakey 1")
     assert "cannot send SMPs" in through_sa["notes"][0]
     assert through_sa["links"] == 11
     assert [place for place in places(check(lab)) if place[2] != 0] == places(through_sa)
+    assert [each["lid"] for each in json_lines(ask(lab, "show counters json; show counters 3 json", host="h2"))] == [2, 3]
 
 
 def test_the_drawing_marks_findings_and_keeps_names_as_text(lab):
@@ -363,6 +366,7 @@ def test_the_simulator_degrades_only_what_it_can(lab):
     subnet.sm("reload")
     texts = {(each["kind"], each["lid"], each["port"]): each["text"] for each in check(lab)["findings"]}
     assert "4x is supported, but not enabled" in texts["link_narrow", 10, 1]
+    assert places(check(lab, f"rate 1xEDR {PATIENT}"), "link_narrow") == []
     assert "has been disabled" in texts["link_down", 10, 2]
     assert "link_downed 1" in texts["errors", 5, 1]
     assert "Rate: 25\n" in subnet.run("h3", "ibstat").stdout

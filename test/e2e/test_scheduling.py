@@ -56,7 +56,7 @@ def test_with_no_spare_cpu_the_driver_s_threads_may_use_those_of_all_lcores(lab,
 
 
 def test_the_driver_s_threads_rise_above_a_real_time_lcore_that_starves_them(lab, subnet):
-    host, peer = Host(lab, "h1"), Host(lab, "h2")
+    host = Host(lab, "h1")
     try:
         os.sched_setscheduler(host.port.pid, os.SCHED_FIFO, os.sched_param(3))
     except PermissionError:
@@ -69,4 +69,6 @@ def test_the_driver_s_threads_rise_above_a_real_time_lcore_that_starves_them(lab
         return [os.sched_getparam(each).sched_priority for each in driver_threads(host.port)] == [4, 4]
 
     host.port.wait_until(outranked, "the driver's threads to rise")
+    peer = Host(lab, "h2")
     peer.deliver(host, host.ip4)
+    assert host.port.xstats()["rx_answered"] > 0

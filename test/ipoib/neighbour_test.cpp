@@ -122,6 +122,30 @@ TEST_F(Neighbourhood, LongestSilentAddressGivesWayToALiveOne) {
   EXPECT_EQ(host.interface.neighbours(subnet.now).at(1).address, ip("11.0.0.1"));
 }
 
+TEST_F(Neighbourhood, ALiveAddressWaitsForRoomBehindAFastScan) {
+  for (std::uint32_t number = 0; number < 4096; ++number) {
+    host.transmit(kAnyMac, udp(own4, IpAddress::ipv4(0x0b000000 + number)));
+  }
+  subnet.run(1ms);
+  host.transmit(kAnyMac, udp(own4, peer4));
+  subnet.run(300ms);
+  EXPECT_EQ(peer.packets, Packets{udp(own4, peer4)});
+}
+
+TEST_F(Neighbourhood, ANeighbourWithoutAPathDoesNotCountAsHeard) {
+  ASSERT_TRUE(reaches(peer, udp(own4, peer4)));
+  const Bytes frame = ethernet(kAnyMac, host.mac(), udp(own4, peer4));
+  peer.addresses.clear();
+  subnet.ports.erase(peer.address.gid);
+  for (int refusal = 0; refusal < 2; ++refusal) {
+    host.interface.on_trap(Trap::port_down, peer.address.gid, subnet.now);
+    subnet.run(500ms);
+  }
+  const Outbound outbound = host.interface.fast_path().outbound(frame.data(), frame.size());
+  EXPECT_EQ(outbound.verdict, Verdict::wait);
+  EXPECT_FALSE(outbound.heard);
+}
+
 TEST_F(Neighbourhood, EveryPacketForASilentAddressIsCounted) {
   for (int count = 0; count < 1500; ++count) host.transmit(kAnyMac, udp(own4, ip("10.0.9.9")));
   subnet.run(4s);

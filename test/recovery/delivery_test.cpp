@@ -195,6 +195,18 @@ TEST_P(Delivery, ARecoveryNeedsNoMbufFromThePool) {
   expect_traffic_both_ways();
 }
 
+TEST_P(Delivery, APortThatReadsABacklogSlowlyStillHearsArp) {
+  bring_up();
+  peer->send(udp_frames(kInward, 400));
+  ASSERT_TRUE(eventually([&] { return rte_eth_rx_queue_count(port->id(), 0) >= 400; }));
+  const std::uint64_t known = port->xstat("ib_neighbours");
+  // A burst without room takes nothing, so the backlog stays.
+  const auto read_nothing = [&] { rte_eth_rx_burst(port->id(), 0, nullptr, 0); };
+  read_nothing();
+  ASSERT_EQ(rte_pmd_ib_add_address(peer->id(), "10.0.0.3/24"), 0);
+  EXPECT_TRUE(eventually([&] { return read_nothing(), port->xstat("ib_neighbours") > known; }));
+}
+
 IBPMD_IN_EITHER_MODE(Delivery);
 
 class LinkDown : public Delivery {};

@@ -32,6 +32,12 @@ void Connection::run() {
   }
 }
 
+mad::Address Connection::agent_at(Lid lid, Guid guid) const {
+  mad::Address address = client_.address_of(lid);
+  if (port().sa.grh) address.grh = mad::Grh{.gid = Gid::from(port().gid.prefix(), guid)};
+  return address;
+}
+
 std::optional<std::uint64_t> Connection::key_for(mad::Class mgmt_class) const {
   if (mgmt_class == mad::Class::kSa) return keys_.sa_key;
   return is_smp_class(mgmt_class) ? keys_.m_key : std::nullopt;

@@ -15,7 +15,6 @@ class Connection {
   // Without a timeout, a single query waits longer than a sweep, for which silence is a finding.
   Connection(mad::UmadConfig config, const Keys& keys, std::optional<Duration> timeout);
 
-  [[nodiscard]] const mad::Client& client() const { return client_; }
   [[nodiscard]] const mad::LocalPort& port() const { return client_.port(); }
   [[nodiscard]] bool can_send_smps() const { return client_.transport().can_send_smps(); }
   [[nodiscard]] bool has_sa() const { return port().active && port().sa.lid != Lid{}; }
@@ -26,6 +25,9 @@ class Connection {
   [[nodiscard]] Duration sweep_timeout() const {
     return timeout_.value_or(std::chrono::seconds{2});
   }
+
+  // A port's general services agent. The GUID matters to a port that requires a GRH.
+  [[nodiscard]] mad::Address agent_at(Lid lid, Guid guid) const;
 
   [[nodiscard]] static mad::Options patience(Duration timeout);
 

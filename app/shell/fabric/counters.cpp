@@ -45,34 +45,24 @@ std::vector<Counted> reachable_agents(const Connection& connection, Map& map) {
     return {};
   }
   std::vector<Counted> agents;
-  std::size_t apart = 0;
   for (Port* end : map.end_ports) {
     const bool is_switch = end->node->is_switch();
     if (!end->info || !is_unicast(end->lid) || end->sma.health == Health::kSilent ||
         (!is_switch && end->info->state != mad::PortState::kActive)) {
       continue;
     }
-    mad::Address address = connection.client().address_of(end->lid);
+    mad::Address address = connection.agent_at(end->lid, end->guid);
     const auto index = index_of_shared_key(map.local->end_port(), *end, address.pkey_index);
     if (!index) {
-      ++apart;
+      ++map.apart;
       continue;
     }
     address.pkey_index = *index;
-    if (const auto& grh = connection.port().sa.grh) {  // The port requires one.
-      address.grh = mad::Grh{.gid = Gid::from(grh->gid.prefix(), end->guid)};
-    }
     end->pma.health = end->sma.health;
     const std::span<Port> all = end->node->ports;
     agents.push_back(
         {end, address,
          is_switch ? all.subspan(end->node->counts_on_port0 ? 0 : 1) : std::span{end, 1}});
-  }
-  if (apart > 0) {
-    map.notes.push_back(fmt::format(
-        "The counters of {} node(s) were not reached, because no partition lets this port talk to "
-        "them. Use a full member of the default partition.",
-        apart));
   }
   return agents;
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "ibpmd/mad/diagnosis.hpp"
 #include "ibpmd/mad/sa.hpp"
 
 namespace ibpmd::shell::fabric {
@@ -42,6 +43,11 @@ class Discovery {
       ask_sa(mad::sa::get<mad::ClassPortInfo>(), [](const mad::ClassPortInfo&) {});
     } else {
       map_.sa_trouble = "no subnet manager has made this port active";
+    }
+    const mad::LocalPort& local = connection_.port();
+    if (const auto inactive = mad::diagnose_port(local.state, local.physical_state)) {
+      map_.notes.push_back(
+          fmt::format("{} port {}: {}.", local.device, local.number, inactive->text()));
     }
     Agent own;
     if (connection_.can_send_smps()) {

@@ -65,6 +65,13 @@ class Inspection {
           fmt::format("{} more node(s) that the SA lists could not be reached", map_.unreached),
           Json::object({{"count", map_.unreached}}));
     }
+    if (map_.apart > 0) {
+      add("counters_unreached", Of::kSubnet, nullptr,
+          fmt::format("the counters of {} node(s) are out of reach, because no partition lets this "
+                      "port talk to them; use a full member of the default partition",
+                      map_.apart),
+          Json::object({{"count", map_.apart}}));
+    }
     if (const auto key = expected_.partition;
         key && sees_groups_of(*key) && map_.broadcast_group(*key) == nullptr) {
       add("cannot_join", Of::kSubnet, nullptr,
@@ -148,7 +155,8 @@ class Inspection {
     }
     const LinkRate asked = expected_.rate.value_or(LinkRate{});
     const auto judge = [&](const char* kind, auto LinkRate::*part, auto name) {
-      const auto wanted = std::max(best.*part, asked.*part);
+      // With a rate to expect, a link may be held below its best on purpose.
+      const auto wanted = std::max((expected_.rate ? allowed : best).*part, asked.*part);
       if (*rate.*part >= wanted) return;
       const char* const why = best.*part < wanted ? "is expected"
                               : allowed.*part < wanted

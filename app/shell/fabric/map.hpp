@@ -59,6 +59,7 @@ struct Map {
   std::vector<mad::McMemberRecord> broadcast_groups;
   std::string sa_trouble;     // Empty if the SA answers.
   std::size_t unreached = 0;  // End ports that the SA lists, behind nodes that do not answer.
+  std::size_t apart = 0;      // End ports that no partition lets this port talk to.
   app::Words notes;           // What the sweep could not see, and why.
 
   [[nodiscard]] const mad::McMemberRecord* broadcast_group(PKey partition) const;

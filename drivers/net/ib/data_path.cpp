@@ -101,7 +101,7 @@ bool DataPath::is_quiet() const noexcept {
 bool DataPath::drain(bool link_up) noexcept {
   if (fault_.get().kind != hca::CompletionFault::Kind::kNone) return true;
   stand_in_for_poller();
-  const Duration now = port_.snapshot.run_time.load(std::memory_order_relaxed);
+  const Duration now = port_.snapshot.link_time.load(std::memory_order_relaxed);
   bool drained = true;
   for (const auto& queue : port_.tx_queues()) {
     drained &= queue->gate.borrow([&] {

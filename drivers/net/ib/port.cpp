@@ -129,6 +129,10 @@ void Port::bring_to_rest(Lock& lock) {
     state_.end_run(lifecycle_.adapter_has_mbufs());
     step();
   }
+  leave_groups(lock);
+}
+
+void Port::leave_groups(Lock& lock) {
   if (!probed_ || !lifecycle_.is_open() || lifecycle_.is_wedged()) return;
   Network& network = lifecycle_.network();
   if (!lifecycle_.is_started()) network.leave_groups();
@@ -162,7 +166,8 @@ void Port::close() noexcept {
   if (control_thread_) control_thread_->join(kRequestLimit);  // Its steps never block.
   Lock lock{control_};
   services_.end();
-  if (state_.run.rx_queues != 0) bring_to_rest(lock);
+  // A stop that came during a recovery could not reach the SA.
+  state_.run.rx_queues != 0 ? bring_to_rest(lock) : leave_groups(lock);
   lifecycle_.stop();
   if (state_.quarantine) {
     step();

@@ -58,6 +58,7 @@ class Port {
   // The same for a request that ends with `done`, an error or a wedged adapter.
   void drive_request(Lock& lock, const std::function<bool()>& done);
   void bring_to_rest(Lock& lock);
+  void leave_groups(Lock& lock);
   void begin_background_work();
   void stand_in_for_service();
 

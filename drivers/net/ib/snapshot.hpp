@@ -27,8 +27,9 @@ struct Snapshot {
   Totals at_last_reset;
   std::array<Counter, static_cast<std::size_t>(Gauge::kCount)> gauges;
 
-  // For bursts. The time for which the service has run, which a pause of the process leaves out.
-  std::atomic<Duration> run_time;
+  // For bursts. The time in which a destination could have answered: the service ran, and the link
+  // was up.
+  std::atomic<Duration> link_time;
   std::atomic<bool> link_given_up;  // It has been down so long that sends are taken and dropped.
 
   std::atomic<std::uint16_t> max_mtu;

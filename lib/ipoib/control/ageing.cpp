@@ -158,6 +158,7 @@ Instant Neighbours::poll() {
     next_sweep_step_ = now + kSweepStep;
     probes_left_ = std::min(probes_left_, 0) + kProbesInStep;
     if (arrivals_lost_ > doubted_ && now - doubted_ >= kCheckInterval) check_all();
+    if (!without_room_.empty() && make_room_to_resolve()) without_room_.flush(context_, Route{}, 0);
   }
   // Those that have missed an answer come before those whose turn it is.
   for (; probes_left_ > 0 && !context_.congested; --probes_left_) {

@@ -64,13 +64,13 @@ Neighbour* Translator::look_up(Mac mac, IpAddress& next_hop) {
 
 std::optional<Drop> Translator::send_to(Neighbour* named, const IpAddress& next_hop,
                                         const Datagram& datagram) {
-  if (!named) {
-    if (!next_hop.is_unicast()) return Drop::unresolved;
-    if (claims_.find(next_hop)) return Drop::reflected;
-    named = neighbours_.find_or_resolve(next_hop);
-    if (!named) return Drop::neighbours_full;
+  if (named) {
+    neighbours_.send(*named, datagram);
+    return std::nullopt;
   }
-  neighbours_.send(*named, datagram);
+  if (!next_hop.is_unicast()) return Drop::unresolved;
+  if (claims_.find(next_hop)) return Drop::reflected;
+  if (!neighbours_.send(next_hop, datagram)) return Drop::neighbours_full;
   return std::nullopt;
 }
 

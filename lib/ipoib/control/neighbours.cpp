@@ -76,18 +76,26 @@ Neighbour* Neighbours::add(const IpAddress& address, Mac stranger) {
   return &neighbour;
 }
 
-Neighbour* Neighbours::find_or_resolve(const IpAddress& address) {
-  if (Neighbour* const known = find(address)) return known;
-  Neighbour* const neighbour = make_room_to_resolve() ? add(address) : nullptr;
-  if (neighbour) {
+bool Neighbours::send(const IpAddress& address, const Datagram& datagram) {
+  Neighbour* neighbour = find(address);
+  if (!neighbour) {
+    const bool has_room = make_room_to_resolve();
+    if (!has_room && datagram.waiter) {
+      without_room_.push(context_, datagram, false);
+      return true;
+    }
+    neighbour = has_room ? add(address) : nullptr;
+    if (!neighbour) {
+      context_.notice(Topic::full, Severity::warning,
+                      "cannot resolve {}: {} other addresses have not answered yet",
+                      to_string(address), resolving_);
+      return false;
+    }
     resolutions_.emplace_back(neighbour->mac, context_.now);
     urgent_due_.set(neighbour->mac, context_.now);
-  } else {
-    context_.notice(Topic::full, Severity::warning,
-                    "cannot resolve {}: {} other addresses have not answered yet",
-                    to_string(address), resolving_);
   }
-  return neighbour;
+  send(*neighbour, datagram);
+  return true;
 }
 
 bool Neighbours::make_room_to_resolve() {
@@ -256,7 +264,7 @@ void Neighbours::on_path_change(Peer& peer, Lid old_dlid) {
   for (Neighbour* at = state.first; at; at = at->at_peer.next) {
     if (!state.has_path()) {
       if (auto backlog = backlogs_.extract(at->mac)) backlog.mapped().drop(context_, Drop::no_path);
-      withdraw_route(*at);
+      withdraw_route(*at, FastPath::kPathRefused);
       if (at->state != Neighbour::State::probing) enter(*at, Neighbour::State::known);
       // Its port has gone, so its address may be on another.
       if (at->wanted) start_probing(*at);
@@ -287,8 +295,8 @@ void Neighbours::update_fast_path(const Neighbour& neighbour) {
                                limit_of(neighbour));
 }
 
-void Neighbours::withdraw_route(const Neighbour& neighbour) {
-  context_.fast->set_neighbour(neighbour.mac, neighbour.address, neighbour.lid, Route{}, 0);
+void Neighbours::withdraw_route(const Neighbour& neighbour, std::uint32_t why) {
+  context_.fast->set_neighbour(neighbour.mac, neighbour.address, neighbour.lid, Route{}, why);
 }
 
 void Neighbours::note_acknowledged(const IpAddress& address) {
@@ -365,6 +373,7 @@ void Neighbours::send(Neighbour& neighbour, const Datagram& datagram) {
 }
 
 void Neighbours::detach() {
+  without_room_.drop(context_, Drop::link_down);
   for (auto& entry : backlogs_) entry.second.drop(context_, Drop::link_down);
   backlogs_.clear();
   blocked_.clear();

@@ -74,9 +74,9 @@ class Neighbours {
 
   [[nodiscard]] Neighbour* find(Mac mac);
   [[nodiscard]] Neighbour* find(const IpAddress& address);
-  // Starts to resolve one that is not known. Null if there is no room.
-  [[nodiscard]] Neighbour* find_or_resolve(const IpAddress& address);
   void send(Neighbour& neighbour, const Datagram& datagram);
+  // Starts to resolve one that is not known. False if there is no room.
+  [[nodiscard]] bool send(const IpAddress& address, const Datagram& datagram);
 
   // `lid` is zero when it is another host that says so.
   void learn(const IpAddress& address, const LinkAddress& link_address, Lid lid);
@@ -127,7 +127,7 @@ class Neighbours {
   void greet(Neighbour& neighbour);
   void advance(Neighbour& neighbour);
   void update_fast_path(const Neighbour& neighbour);
-  void withdraw_route(const Neighbour& neighbour);
+  void withdraw_route(const Neighbour& neighbour, std::uint32_t why = FastPath::kPathPending);
   [[nodiscard]] Route route_of(const Neighbour& neighbour) const;
   [[nodiscard]] std::uint32_t limit_of(const Neighbour& neighbour) const;
 
@@ -148,6 +148,7 @@ class Neighbours {
   std::vector<std::unique_ptr<std::array<Neighbour*, 256>>> by_lid_;  // In pages, made on demand.
   std::map<Lid, Rivalry> rivalries_;
   std::map<Mac, Backlog> backlogs_;
+  Backlog without_room_;    // Queues that ask again once another address can be resolved.
   std::set<Mac> blocked_;   // Their backlogs should be tried again: the send queue was full.
   Timers<Mac> urgent_due_;  // The next solicitation of those whose packets wait.
   Timers<Mac> probes_due_;  // That of the others, which take turns.

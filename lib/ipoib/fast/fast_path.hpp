@@ -176,6 +176,11 @@ class FastPath {
   }
   [[nodiscard]] bool is_own_qp(Qpn qpn) const noexcept;
 
+  // In place of a route's MTU, for a neighbour that has none: the SA has yet to answer, or has said
+  // that there is no path.
+  static constexpr std::uint32_t kPathPending = 0;
+  static constexpr std::uint32_t kPathRefused = 1;
+
  protected:
   friend class FourAtOnce;
 

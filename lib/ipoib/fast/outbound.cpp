@@ -20,6 +20,11 @@ Outbound sent_by(std::uint64_t route, std::uint32_t limit, const IpPacket& packe
   return {Route{route}, packet.length, packet.type(), Outbound::Verdict::send};
 }
 
+Outbound to_neighbour(std::uint64_t route, std::uint32_t limit, const IpPacket& packet) noexcept {
+  if (limit == FastPath::kPathPending) return kWaitForSa;
+  return limit == FastPath::kPathRefused ? kWaitForAnswer : sent_by(route, limit, packet);
+}
+
 // A route that has no slot to go in would be waited for in vain, so the service sends instead.
 template <class Table>
 Outbound unless_crowded(const Table& table, std::uint64_t key, const Outbound& wait) noexcept {
@@ -63,13 +68,13 @@ Outbound FastPath::outbound_in_full(const std::uint8_t* frame,
   }
   if (is_ipv4_neighbour(named) || is_ipv6_neighbour(named) || is_stranger(named, config_.pkey)) {
     if (const auto entry = routes_.find(raw(named))) {
-      return entry->limit == 0 ? kWaitForSa : sent_by(entry->value, entry->limit, packet);
+      return to_neighbour(entry->value, entry->limit, packet);
     }
     if (is_ipv4_neighbour(named)) return unless_crowded(routes_, raw(named), kWaitForAnswer);
   }
   const IpAddress hop = next_hop(packet);
   if (const auto entry = find_neighbour(hop, true)) {
-    return entry->limit == 0 ? kWaitForSa : sent_by(entry->value, entry->limit, packet);
+    return to_neighbour(entry->value, entry->limit, packet);
   }
   if (is_for_group(packet)) return to_group(load_mac(frame + kMacSize), packet);
   if (is_ipv6_neighbour(named) && !routes_.place_for(raw(named))) return kException;

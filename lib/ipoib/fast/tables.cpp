@@ -67,7 +67,7 @@ void Tables::set_neighbour(Mac mac, const IpAddress& address, Lid lid, Route rou
   details_[*index].update((hash_of(address) & ~kDetailLidMask) | raw(lid));
   // A reader that saw the old limit may still be about to read the route.
   const auto old = routes_.find(raw(mac), false);
-  routes_.set(raw(mac), limit == 0 && old ? old->value : raw(route), limit);
+  routes_.set(raw(mac), limit <= kPathRefused && old ? old->value : raw(route), limit);
 }
 
 void Tables::set_sender(Family family, Lid lid, Mac mac, bool outright) noexcept {

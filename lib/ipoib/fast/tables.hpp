@@ -24,7 +24,7 @@ class Tables final : public FastPath {
   void set_receiver(Mac own, bool bridging) noexcept;
   void set_all_multicast(bool on) noexcept { all_multicast_.set(on ? 1 : 0); }
 
-  // A neighbour is entered once its LID is known, and has a route while `limit` is not 0.
+  // A neighbour is entered once its LID is known, and has a route while `limit` is an MTU.
   void set_neighbour(Mac mac, const IpAddress& address, Lid lid, Route route,
                      std::uint32_t limit) noexcept;
   void erase_neighbour(Mac mac) noexcept { routes_.erase(raw(mac)); }

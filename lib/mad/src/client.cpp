@@ -7,6 +7,7 @@
 
 #include "context.hpp"
 #include "keeper.hpp"
+#include "local_port.hpp"
 
 namespace ibpmd::mad {
 namespace {
@@ -118,6 +119,10 @@ Instant Client::poll(Duration limit) {
   }
   state_->follow_port(now);
   state_->engine.poll(now, transport);
+  if (LocalPort& port = state_->port; !port.sa.grh && transport.requires_grh()) {
+    port.sa.grh = sa_grh(port.gid.prefix());
+    state_->engine.set_sa_address(port.sa);
+  }
   return state_->next_deadline();
 }
 

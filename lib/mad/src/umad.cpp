@@ -137,6 +137,7 @@ class KernelPort final : public UmadPort {
   [[nodiscard]] bool can_send_smps() const noexcept override { return !smp_agents_.empty(); }
   [[nodiscard]] bool receives_reports() const noexcept override { return receives_reports_; }
   [[nodiscard]] Result<LocalPort> query() const override;
+  [[nodiscard]] bool requires_grh() const noexcept override { return needs_grh_; }
 
  private:
   static constexpr std::size_t kSmpAgents = 16;

@@ -72,6 +72,7 @@ void Sysfs::publish(Host& host) const {
   const std::string root = folder_ + host.name;
   fs::create_directories(root + "/dev/infiniband");
   fs::create_directories(root + "/sys/class/infiniband");
+  fs::create_directories(root + "/proc/sys/net/core/netdev_max_backlog");  // See preload/sysfs.cpp.
   FolderWriter(root + "/sys/class/infiniband_mad").add("abi_version", "5\n");
   FolderWriter(root + "/sys/class/infiniband_verbs").add("abi_version", "6\n");
   for (const Device& device : host.devices) {

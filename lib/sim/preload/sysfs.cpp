@@ -13,6 +13,9 @@ namespace {
 constexpr std::string_view kDeviceClass = "/sys/class/infiniband", kNodeFolder = "/dev/infiniband";
 
 constexpr std::string_view kIpoibModule = "/sys/module/ib_ipoib";
+// It shows that a process is in its host's first network namespace, as those of a simulated host
+// are.
+constexpr std::string_view kFirstNamespaceSetting = "/proc/sys/net/core/netdev_max_backlog";
 
 constinit PerProcess<HostClient> attribute_client;
 
@@ -80,7 +83,8 @@ bool is_redirected(const char* path) noexcept {
     while (same < prefix.size() && path[same] == prefix[same]) ++same;
     return same == prefix.size();
   };
-  return (starts_with(kDeviceClass) || starts_with(kNodeFolder) || starts_with(kIpoibModule)) &&
+  return (starts_with(kDeviceClass) || starts_with(kNodeFolder) || starts_with(kIpoibModule) ||
+          starts_with(kFirstNamespaceSetting)) &&
          getenv(protocol::kHostVariable);
 }
 

@@ -119,8 +119,12 @@ void Lifecycle::keep_time(Instant now) noexcept {
   if (gap > Stopwatch::kLongestGap) {
     recovery_.on_pause(gap - step);
     running_since_ += gap - step;
+    link_last_up_ = std::min(link_last_up_ + (gap - step), now);
   }
-  snapshot.run_time.store(snapshot.run_time.load() + step, std::memory_order_relaxed);
+  run_time_ += step;
+  if (broadcast_group() || is_draining()) {
+    snapshot.link_time.store(snapshot.link_time.load() + step, std::memory_order_relaxed);
+  }
   if (!started_ || broadcast_group()) link_last_up_ = now;
   snapshot.link_given_up.store(now - link_last_up_ >= kLinkPatience && !recovery_.is_under_way(),
                                std::memory_order_relaxed);
@@ -161,7 +165,7 @@ void Lifecycle::check_health(Instant now) {
 void Lifecycle::advance(Instant now) {
   if (is_running() && (!wants_queues() || discard_device_ || rebuild_queues_)) {
     data_path_->close();
-    drain_until_ = port_.snapshot.run_time.load() + kDrainPatience;
+    drain_until_ = run_time_ + kDrainPatience;
     phase_ = Phase::kDraining;
   }
   if (is_draining() && has_drained()) phase_ = Phase::kQuiescing;
@@ -174,7 +178,7 @@ void Lifecycle::advance(Instant now) {
 }
 
 bool Lifecycle::has_drained() {
-  return !is_open() || port_.snapshot.run_time.load() >= drain_until_ ||
+  return !is_open() || run_time_ >= drain_until_ ||
          data_path_->drain(network_->interface().broadcast_group().has_value());
 }
 

@@ -121,7 +121,8 @@ class Lifecycle {
   bool adapter_has_mbufs_ = false;
   Instant last_step_{};
   Instant link_last_up_{};  // Or when the port was started.
-  Duration drain_until_{};  // In the snapshot's run time.
+  Duration run_time_{};     // Without the pauses of the process.
+  Duration drain_until_{};  // By `run_time_`.
   Instant running_since_{};
   std::optional<PKey> partition_;              // Fixed when the port is first seen active.
   std::optional<hca::Access> checked_access_;  // Fixed by the first queues of each start.

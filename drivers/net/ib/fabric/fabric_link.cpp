@@ -36,7 +36,6 @@ mad::JoinState to_mad(ipoib::JoinState state) { return mad::JoinState{raw(state)
 void FabricLink::connect(DataPath& data_path, const Gid& gid) {
   data_path_ = &data_path;
   gid_ = gid;
-  memberships_.on_link_up(Clock::now());
 }
 
 void FabricLink::disconnect() {
@@ -66,6 +65,7 @@ void FabricLink::report_to(ipoib::Interface& interface, Instant now) {
     if (next.first == broadcast_request_) {
       const bool refused = !next.second && next.second.error().kind != FailureKind::no_answer;
       broadcast_refusal_ = refused ? next.second.error().detail : "";
+      if (next.second) memberships_.on_link_up(now);
     }
     interface.on_join(next.first, next.second, now);
   }

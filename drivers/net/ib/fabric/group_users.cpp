@@ -32,12 +32,17 @@ std::optional<Gid> gid_in_link_address(std::string text) {
   return ipoib::LinkAddress::read(bytes.data()).gid;
 }
 
+// Each network namespace mounts a sysfs of its own, with its own locks. Only the first namespace
+// has this setting.
+Fd open_shared_folder(const std::string& root) {
+  if (access((root + "/proc/sys/net/core/netdev_max_backlog").c_str(), F_OK) != 0) return {};
+  return Fd{open((root + "/sys/class/infiniband").c_str(), O_RDONLY | O_CLOEXEC)};
+}
+
 }  // namespace
 
 GroupUsers::GroupUsers(Guid port, std::string root)
-    : port_{port},
-      root_{std::move(root)},
-      folder_{open((root_ + "/sys/class/infiniband").c_str(), O_RDONLY | O_CLOEXEC)} {}
+    : port_{port}, root_{std::move(root)}, folder_{open_shared_folder(root_)} {}
 
 // Every release must agree on this.
 off_t GroupUsers::byte_of(const GroupKey& key) const noexcept {

@@ -32,7 +32,7 @@ class GroupUsers {
   void begin_leaving(const GroupKey& key) noexcept;
   void end_leaving(const GroupKey& key) noexcept;
 
-  // By another GroupUsers, in any process. True too if that cannot be known.
+  // By another GroupUsers, in any process. True too if that cannot be known, as in a container.
   [[nodiscard]] bool is_held(const GroupKey& key) const noexcept;
   [[nodiscard]] bool is_being_left(const GroupKey& key) const noexcept;
 

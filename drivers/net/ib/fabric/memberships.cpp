@@ -46,8 +46,7 @@ void Memberships::give_up(const GroupKey& key) {
 }
 
 void Memberships::on_link_up(Instant now) {
-  state_ = State::kLinkUp;
-  schedule_unwanted(now + kRejoinTime);
+  if (std::exchange(state_, State::kLinkUp) != State::kLinkUp) schedule_unwanted(now + kRejoinTime);
 }
 
 void Memberships::on_stopped() {

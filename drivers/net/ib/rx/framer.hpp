@@ -120,8 +120,8 @@ class Framer {
     const U32x4 longest = in_each_lane(first_room_);
     const U64x2 rearm = rearm_;
     U32x4 bytes{};
-    U64x2 buffers{};  // The first half sums the mbufs' `buf_addr`.
-    U64x2 owners{};
+    const U64x2 to_buffer = U64x2{} + (offset - kDatagramOffset);
+    U64x2 moved{};  // The program may have moved buffers since the start.
     std::size_t index = 0;
     for (; index + 4 <= count; index += 4) {
       if (index + kPrefetchDistance + 4 <= count) {
@@ -146,15 +146,16 @@ class Framer {
                 (RxDescriptor::kHashed / std::uint32_t{RTE_MBUF_F_RX_RSS_HASH});
       }
       const auto four = four_of([&](int lane) { return mbufs[index + lane]; });
-#pragma GCC unroll 4
-      for (const rte_mbuf* mbuf : four) buffers += load<U64x2>(mbuf);
-      owners += load<U64x2>(mbufs + index) + load<U64x2>(mbufs + index + 2);
+      const auto strays = [&](std::size_t lane) {
+        const U64x2 buffers{load<std::uint64_t>(&four[lane]->buf_addr),
+                            load<std::uint64_t>(&four[lane + 1]->buf_addr)};
+        return (buffers - load<U64x2>(mbufs + index + lane)) ^ to_buffer;
+      };
+      moved |= strays(0) | strays(2);
       describe_four(four.data(), rearm, flags, lengths, hashes);
       bytes += lengths;
     }
-    // The program may have moved buffers since the start. Sums show that for less than comparisons.
-    static_assert(offsetof(rte_mbuf, buf_addr) == 0);
-    if (buffers[0] - owners[0] - owners[1] != index * (offset - kDatagramOffset)) [[unlikely]] {
+    if (!is_zero(moved)) [[unlikely]] {
       follow_buffers({mbufs, index});
     }
     (*counters_)[Stat::kRxBytes].add(sum_of(bytes));

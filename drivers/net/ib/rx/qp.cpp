@@ -49,7 +49,7 @@ class RxQpOn final : public RxQp {
 
   unsigned poll(Role role, unsigned most) noexcept override {
     if (!lock_.try_lock()) return 0;
-    polls_[raw(role)].add();
+    if (most != 0) polls_[raw(role)].add();  // The watchdog takes a poll to have read the CQ.
     unsigned total = 0;
     while (total < most) {
       const Batch batch = take_batch(most - total);

@@ -115,7 +115,7 @@ bool FullPath::divert(const std::uint8_t* head, const Outbound& outbound, unsign
     record.length = write(0, record.bytes.data());
     if (!pass_to_service(record)) return false;
   } else {
-    const Duration now = queue_.port.run_time.load(std::memory_order_relaxed);
+    const Duration now = queue_.port.link_time.load(std::memory_order_relaxed);
     const auto [verdict, destination] = room_.admit(
         {queue_.fast_path->destination_of(head, longest), outbound.heard, frames, longest}, now);
     if (destination == nullptr) return verdict == WaitingRoom::Admission::Verdict::kDropped;

@@ -48,7 +48,7 @@ WaitingRoom::Destination* WaitingRoom::find_or_add(const Request& request, Durat
   }
   if (destination == nullptr) {
     if (!vacant_.is_linked()) {
-      Destination* victim = find_victim(nullptr, 0, !request.heard && may_push_back(now), now);
+      Destination* victim = find_victim(nullptr, 0, may_push_back(now), now);
       if (victim == nullptr) return nullptr;
       counters_.drop_outbound(ipoib::Drop::backlog_full, truncate(*victim, 0));
     }
@@ -91,8 +91,7 @@ bool WaitingRoom::make_room(const Destination& destination, unsigned cells, Dura
     // Waiting costs nobody a frame, so that comes first.
     const bool hopeless = is_hopeless(destination, now);
     if (hopeless && !lacks_own) return false;
-    const bool only_hopeless =
-        hopeless || (may_push_back(now) && !(lacks_own && destination.heard_));
+    const bool only_hopeless = hopeless || may_push_back(now);
     const unsigned kept = lacks_own ? 0 : kOwnCells;
     Destination* const victim = find_victim(&destination, kept, only_hopeless, now);
     if (victim == nullptr) return false;

@@ -1,6 +1,6 @@
 // Copies of the frames that a send queue has taken for destinations with no route yet, and the
-// policy for when there is no more room. It reads no clock: `now` is the time that the port has
-// run.
+// policy for when there is no more room. It reads no clock: `now` is the time for which the
+// link has been up.
 #pragma once
 
 #include <array>
