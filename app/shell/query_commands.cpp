@@ -208,16 +208,17 @@ mad::NodeInfo node_info_at(Connection& connection, Lid lid) {
 // Ours by default. Without NUMBER, the port of an adapter that has the LID.
 CountedPort find_counted_port(Connection& connection, const Arguments& arguments) {
   const mad::LocalPort local = connection.port();
-  fabric::Target node{local.lid};
-  if (arguments.has("NODE")) node = find_node_with_lid(connection, arguments["NODE"]);
+  const fabric::Target node = arguments.has("NODE")
+                                  ? find_node_with_lid(connection, arguments["NODE"])
+                                  : fabric::Target{local.lid};
   if (node.lid == Lid{}) app::fail("the port has no LID yet; is a subnet manager running?");
   const bool is_known = node.lid == local.lid || arguments.has("NUMBER");
-  if (!node.info && !(is_known && connection.can_send_smps())) {
-    node.info = node_info_at(connection, node.lid);
-  }
+  mad::NodeInfo info = node.info.value_or(mad::NodeInfo{});
+  if (!node.info && !(is_known && connection.can_send_smps()))
+    info = node_info_at(connection, node.lid);
   std::uint8_t usual = node.lid == local.lid ? local.number : 1;
-  if (node.info && node.info->node_type != mad::NodeType::kSwitch) usual = node.info->local_port;
-  return {connection.agent_at(node.lid, node.info ? node.info->port_guid : Guid{}),
+  if (info.local_port != 0 && info.node_type != mad::NodeType::kSwitch) usual = info.local_port;
+  return {connection.agent_at(node.lid, info.port_guid),
           static_cast<std::uint8_t>(arguments.number("NUMBER", 0, 255, usual))};
 }
 

@@ -8,11 +8,11 @@
 
 enum { kOneMad = 216, kRetries = 15 };
 
-static struct frame frame;
+static struct frame transfer;
 
 static uint8_t pattern_at(uint32_t index) { return (uint8_t)(index % 251); }
 
-static struct umad_rmpp_packet* packet(void) { return umad_get_mad(&frame); }
+static struct umad_rmpp_packet* packet(void) { return umad_get_mad(&transfer); }
 
 static uint8_t* data(void) { return (uint8_t*)packet() + kVendorDataOffset; }
 
@@ -21,13 +21,14 @@ static void send_pattern(int file, uint32_t agent, uint32_t size, int timeout_ms
       .rmpp_version = 1, .rmpp_rtime_flags = size > kOneMad ? UMAD_RMPP_FLAG_ACTIVE : 0};
   for (uint32_t i = 0; i < size; ++i) data()[i] = pattern_at(i);
   const int length = kVendorDataOffset + (int)size;
-  if (umad_send(file, (int)agent, &frame, length, timeout_ms, kRetries) != 0) err(1, "sending");
+  if (umad_send(file, (int)agent, &transfer, length, timeout_ms, kRetries) != 0) err(1, "sending");
 }
 
 static uint32_t receive_pattern(int file, int patience_ms) {
   int length = kLongestMad;
-  if (umad_recv(file, &frame, &length, patience_ms) < 0) err(1, "receiving");
-  if (umad_status(&frame) != 0) errx(1, "a transfer failed: %s", strerror(umad_status(&frame)));
+  if (umad_recv(file, &transfer, &length, patience_ms) < 0) err(1, "receiving");
+  if (umad_status(&transfer) != 0)
+    errx(1, "a transfer failed: %s", strerror(umad_status(&transfer)));
   const uint32_t size = (uint32_t)length - kVendorDataOffset;
   for (uint32_t i = 0; i < size; ++i) {
     if (data()[i] != pattern_at(i)) errx(1, "byte %u of %u is wrong", i, size);
@@ -56,7 +57,7 @@ void ask_by_kernel_rmpp(uint16_t server) {
   const uint32_t agent = add_agent(file, kVendorClass, 1, 0);
   for (uint32_t i = 0; i < 9; ++i) {
     const uint32_t asked = sizes[i / 3];
-    struct umad_hdr* mad = make_get(&frame, kVendorClass, server, i + 1);
+    struct umad_hdr* mad = make_get(&transfer, kVendorClass, server, i + 1);
     mad->method = UMAD_METHOD_SET;
     mad->attr_mod = htobe32(asked << 16 | sizes[i % 3]);
     send_pattern(file, agent, asked, kPatienceMs);
