@@ -134,8 +134,8 @@ std::string meaning(std::string_view name, std::uint64_t code, FieldsOf owner) {
 
 LinkRate LinkRate::parse(const std::string& text) {
   for (const unsigned lanes : kLanesOfWidthBit) {
-    for (std::uint8_t speed = 1; speed <= kSpeedNames.size(); ++speed) {
-      const LinkRate rate{lanes, Speed{speed}};
+    for (std::size_t speed = 1; speed <= kSpeedNames.size(); ++speed) {
+      const LinkRate rate{lanes, static_cast<Speed>(speed)};
       if (app::lower_case(name_of(rate)) == app::lower_case(text)) return rate;
     }
   }
