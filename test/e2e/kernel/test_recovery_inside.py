@@ -61,7 +61,9 @@ def test_the_device_is_unregistered_under_traffic_and_returns_under_udev_s_name(
     caller.reach()
     caller.exchange(50)
     assert guest.device() == name
-    assert (recovery(echo)["state"], echo.xstats()["ib_resets"]) == ("running", 2)
+    assert (recovery(echo)["state"], echo.log.count("net_ib0: recovered")) == ("running", 2)
+    # The port may open the device between the fatal error and the removal, which is a third fault.
+    assert echo.xstats()["ib_resets"] in (2, 3)
     assert descriptors(guest, echo) == held
 
 

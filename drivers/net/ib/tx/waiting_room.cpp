@@ -38,6 +38,7 @@ WaitingRoom::Admission WaitingRoom::admit(const Request& request, Duration now) 
       !make_room(*destination, request.frames * cells_for(request.longest), now)) {
     return refuse(request, destination, now);
   }
+  if (request.key == refused_key_) last_refusal_.reset();
   return {Admission::Verdict::kHold, destination};
 }
 
@@ -119,6 +120,7 @@ WaitingRoom::Admission WaitingRoom::refuse(const Request& request, const Destina
     constexpr Duration kLongestRetry = std::chrono::milliseconds{100};
     spent_[second_ % spent_.size()] += std::min(now - last_refusal_.value_or(now), kLongestRetry);
     last_refusal_ = now;
+    refused_key_ = request.key;
     return {Admission::Verdict::kPushBack};
   }
   last_refusal_.reset();

@@ -151,6 +151,7 @@ class WaitingRoom {
   AgeLink vacant_;  // Those without frames, the least worth remembering first.
 
   std::optional<Duration> last_refusal_;  // While it is pushing back.
+  std::uint64_t refused_key_ = 0;
   std::int64_t second_ = 0;
   std::array<Duration, kBudgetSeconds + 1> spent_{};  // In each of the last seconds.
 
