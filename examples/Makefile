@@ -5,7 +5,7 @@ PKG_CONFIG ?= pkg-config
 CFLAGS ?= -O2 -Wall
 CXXFLAGS ?= -O2 -Wall
 
-DPDK_EXAMPLES := udp_echo pipeline gateway recovery
+DPDK_EXAMPLES := udp_echo pipeline recovery
 # So that they run when ibpmd is under a prefix that the loader does not search.
 RPATH := -Wl,-rpath,$(shell $(PKG_CONFIG) --variable=libdir ibpmd)
 

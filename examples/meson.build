@@ -1,6 +1,6 @@
 # Built here to keep them free of warnings. Users build them with the Makefile.
 example_sources = files('Makefile', 'example.h', 'sa_query.cpp')
-foreach name : ['gateway', 'pipeline', 'recovery', 'udp_echo']
+foreach name : ['pipeline', 'recovery', 'udp_echo']
   example_sources += files(name + '.c')
   executable(name, name + '.c', c_args: '-D_GNU_SOURCE', dependencies: net_ib_dep,
     build_by_default: not meson.is_subproject())

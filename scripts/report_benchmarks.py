@@ -4,6 +4,7 @@ It rewrites the part of docs/benchmarks.md between its two markers, and draws do
 """
 
 import json
+import math
 import re
 import sys
 from pathlib import Path
@@ -13,8 +14,10 @@ from run_benchmarks import Report, median, results
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 BEGIN, END = "<!-- figures -->", "<!-- end of figures -->"
 SUBJECTS = ["net_ib_direct", "net_ib_verbs", "raw_verbs", "raw_rings", "net_memif", "net_null"]
+OTHER_GROUPS = ["burst_of_one", "cold", "remote"]
 SIZES = [64, 512, 1514, 2058]
 RATES_GBPS = [100, 200, 400]
+QP_MPPS = (10, 30)  # What an adapter probably handles on one QP.
 # LRH, BTH, DETH and both CRCs, and IPoIB's header in place of Ethernet's.
 WIRE_OVERHEAD = 8 + 12 + 8 + 4 + 2 + 4 - 14
 
@@ -38,13 +41,13 @@ def cell(report: Report, name: str, counter: str = "ns_per_packet", digits: int 
 
 def costs_table(report: Report) -> str:
     heading = ["ns for each packet", *(f"{size} B" for size in SIZES)]
-    heading += ["all rounds", "burst of one", "cold", "doorbells", "bytes fetched"]
+    heading += ["all rounds", "burst of one", "cold", "remote", "doorbells", "bytes fetched"]
     rows = [
         [
             f"`{subject}`",
             *(cell(report, f"fwd/{subject}/{size}") for size in SIZES),
             cell(report, f"fwd/{subject}/64", "mean_ns"),
-            *(cell(report, f"{group}/{subject}/64") for group in ("burst_of_one", "cold")),
+            *(cell(report, f"{group}/{subject}/64") for group in OTHER_GROUPS),
             cell(report, f"fwd/{subject}/64", "doorbells", 3),
             cell(report, f"fwd/{subject}/64", "fetched_bytes", 0),
         ]
@@ -58,19 +61,27 @@ def targets_table(report: Report) -> str:
     return table(["Measure", "Result", "Target", ""], rows)
 
 
+def cores_table(report: Report) -> str:
+    rows = [
+        [f"`{group}`", *(cell(report, f"{group}/{who}/64") for who in ("net_ib_direct", "raw_rings"))]
+        for group in ("one_core", "two_cores", "two_cores_pinned", "two_cores_poller")
+    ]
+    return table(["ns of wall time for each packet", "`net_ib_direct`", "`raw_rings`"], rows)
+
+
 def projection_table(report: Report) -> str:
-    poller, queues = (cost(report, f"stage/{stage}/64") for stage in ("poller", "queues"))
     rows = []
     for size in SIZES:
-        bits = 8 * (size + WIRE_OVERHEAD)
-        alone = cost(report, f"fwd/net_ib_direct/{size}")
-        staged = poller + queues + alone - cost(report, "fwd/net_ib_direct/64")
+        larger = cost(report, f"fwd/net_ib_direct/{size}") - cost(report, "fwd/net_ib_direct/64")
+        core_ns = 2 * cost(report, "two_cores/net_ib_direct/64") + larger
         cells = []
-        for packets_per_ns in (rate / bits for rate in RATES_GBPS):
-            cores = packets_per_ns * (alone if packets_per_ns * alone <= 1 else staged)
-            cells.append(f"({cores:.1f})" if packets_per_ns * poller > 1 else f"{cores:.1f}")
-        rows.append([f"{size} B", *cells, f"{bits / poller:.0f} Gb/s"])
-    return table(["Frame", *(f"Cores for {rate} Gb/s" for rate in RATES_GBPS), "One poller"], rows)
+        for rate in RATES_GBPS:
+            mpps = 1000 * rate / (8 * (size + WIRE_OVERHEAD))
+            most, fewest = (math.ceil(mpps / each) for each in QP_MPPS)
+            qps = f"{fewest} to {most}" if fewest != most else most
+            cells.append(f"{mpps:.0f} Mpps; {mpps * core_ns / 1000:.1f}; {qps}")
+        rows.append([f"{size} B", *cells])
+    return table(["Frame", *(f"{rate} Gb/s: rate; cores; QPs" for rate in RATES_GBPS)], rows)
 
 
 def plot(report: Report) -> str:
@@ -92,29 +103,28 @@ def plot(report: Report) -> str:
 def figures(report: Report) -> str:
     cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     context = report["context"]
-    poller, queues = (cost(report, f"stage/{stage}/64") for stage in ("poller", "queues"))
     no_fast_free, sse42, portable = (
         cost(report, f"{group}/net_ib_direct/64") for group in ("no_fast_free", "sse42", "portable")
     )
     return f"""
 Medians of one `./run bench`, on {context["num_cpus"]} CPUs ({cpu[1] if cpu else "unknown model"}).
-The last five columns are for 64 bytes.
+The last six columns are for 64 bytes.
 
 ![Cost of each subject](benchmarks.svg)
 
 {costs_table(report)}
 
 At 64 bytes `net_ib_direct` costs {no_fast_free:.1f} ns without `MBUF_FAST_FREE`, {sse42:.1f} with SSE4.2, and {portable:.1f} in its portable form.
-With a poller lcore and RSS, the poller costs {poller:.1f} ns for each packet and the queues {queues:.1f} ns.
+
+{cores_table(report)}
 
 {targets_table(report)}
 
 ### A projection to line rate
 
-This is arithmetic on the figures above, not a measurement: cores that forward a full link, if the
-cost held on hardware. Beyond one core it is the cost with a poller and queues, divided evenly. A port
-has one receive QP, which one poller drains, so the last column is the most that a port could receive
-however many cores it has. A figure in brackets is beyond that, and would take several ports.
+This is arithmetic, not a measurement. Cores are for forwarding a full link, if `two_cores` held on
+hardware and for more cores. QPs are for an adapter that handles {QP_MPPS[0]} to {QP_MPPS[1]} Mpps on each, which is an
+estimate: `ibpmd-perf selftest` measures it. The adapter's total rate and PCIe may set lower limits.
 
 {projection_table(report)}
 """

@@ -1,6 +1,7 @@
 """run_benchmarks.py BUILD [--json FILE] [Google Benchmark flags]
 
 Runs every benchmark program, merges their reports, and prints the ratios that have a target.
+It fails if one is missed by more than its noise.
 """
 
 import argparse
@@ -26,6 +27,7 @@ OTHER_AGGREGATES = re.compile(r"\S+_(mean|stddev|cv) ")
 # A repetition with more of its rounds on a shared core measures the other thread too.
 MOST_SHARED = 0.02
 SHARED_CORE = "the core was shared: run it again"
+MISSED = "MISSED"
 
 Report = dict[str, Any]
 Repetition = dict[str, Any]
@@ -38,8 +40,10 @@ class Target(NamedTuple):
     name: str
     against: str | None
     bound: str
-    limit: float
+    limit: float | None  # None for a figure that is only reported.
     counter: str = "ns_per_packet"
+    noise: float = 0.05  # How far the ratio moves between runs, as a share of the limit.
+    relative_to: tuple[str, ...] = ()  # Two more rows, by whose ratio it is divided.
 
 
 class Result(NamedTuple):
@@ -75,10 +79,15 @@ def median(report: Report, name: str, counter: str) -> float | None:
 
 
 def verdict(report: Report, target: Target, ratio: float) -> str:
-    if not all(quiet_repetitions(report, name) for name in (target.name, target.against) if name):
+    names = (target.name, target.against, *target.relative_to)
+    if not all(quiet_repetitions(report, name) for name in names if name):
         return SHARED_CORE
-    met = ratio >= target.limit if target.bound == "at least" else ratio <= target.limit
-    return "met" if met else "MISSED"
+    if target.limit is None:
+        return ""
+    shortfall = target.limit - ratio if target.bound == "at least" else ratio - target.limit
+    if shortfall <= 0:
+        return "met"
+    return MISSED if shortfall > target.noise * target.limit else "missed, within the noise"
 
 
 def results(report: Report) -> list[Result]:
@@ -87,13 +96,19 @@ def results(report: Report) -> list[Result]:
     for target in load_targets():
         value = median(report, target.name, target.counter)
         base = median(report, target.against, target.counter) if target.against else 1.0
-        if value is None or not base:
+        others = [median(report, name, target.counter) for name in target.relative_to]
+        other_value, other_base = others or (1.0, 1.0)
+        if value is None or not (base and other_value and other_base):
             continue
-        ratio = value / base
+        ratio = value / base / (other_value / other_base)
         medians = f"{value:.4g} / {base:.4g}" if target.against else ""
-        goal = f"{target.bound} {target.limit:g}"
+        goal = "none" if target.limit is None else f"{target.bound} {target.limit:g}"
         rows.append(Result(target.title, medians, ratio, goal, verdict(report, target, ratio)))
     return rows
+
+
+def misses_a_target(report: Report) -> bool:
+    return any(row.verdict == MISSED for row in results(report))
 
 
 def print_targets(report: Report, out: TextIO) -> None:
@@ -154,7 +169,7 @@ def main() -> int:
         options.json.close()
     machine_readable = any(re.match("--benchmark_format=(json|csv)", flag) for flag in flags)
     print_targets(report, sys.stderr if machine_readable else sys.stdout)
-    return 0 if passed else 1
+    return 0 if passed and not misses_a_target(report) else 1
 
 
 if __name__ == "__main__":

@@ -11,6 +11,6 @@ perf_core_dep = declare_dependency(
 ibpmd_perf = executable('ibpmd-perf',
   'main.cpp',
   'selftest/adapter.cpp', 'selftest/findings.cpp', 'selftest/manager.cpp', 'selftest/paths.cpp',
-  'selftest/selftest.cpp', 'selftest/setup.cpp', 'selftest/verbs.cpp',
+  'selftest/rates.cpp', 'selftest/selftest.cpp', 'selftest/setup.cpp', 'selftest/verbs.cpp',
   dependencies: [perf_core_dep, mad_dep, dependency('libibverbs'), dependency('libmlx5')],
   override_options: app_options, install: true, install_rpath: app_rpath)

@@ -91,6 +91,7 @@ cli::Options up_options(UpCommand& command) {
        "devices=N, ports=N, ethernet, down, forbidden, no-umad,\n"
        "umad-forbidden, no-issm, no-qp0, grh-required, mtu=BYTES,\n"
        "max-groups=N, no-write-combining, multi-plane,\n"
+       "no-compact-av, survives-overlong,\n"
        "relaxed-ordering=HOW; commas join several",
        [&](Text text) { up.settings.push_back(text); }, 0, true},
       {"enforce-memlock", "", "hold registered memory to `ulimit -l`, even for root",

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,6 +12,7 @@
 #include "ibpmd/ib/types.hpp"
 #include "ibpmd/ipoib/drop.hpp"
 #include "ibpmd/ipoib/wire/headers.hpp"
+#include "ibpmd/ipoib/wire/steering.hpp"
 
 namespace ibpmd::ipoib {
 
@@ -32,7 +34,7 @@ struct Attachment {
   Gid gid;
   Lid lid{};
   Qpn receive_qpn{};
-  std::vector<Qpn> send_qpns;  // All that send for us, the service's too. At most 32.
+  std::vector<Qpn> other_qpns;  // All others of ours, which receive or send. At most 128.
   Mtu port_mtu = Mtu::k4096;
 };
 
@@ -94,6 +96,10 @@ class Link {
   virtual void leave(const Gid& mgid, JoinState state) = 0;
 
   [[nodiscard]] virtual Route route(AddressHandle handle, Qpn qpn) = 0;
+  // The same for a peer whose QP depends on the packet. Routes for a Steering are in use for as
+  // long as anybody else holds the pointer.
+  [[nodiscard]] virtual Route route(AddressHandle handle,
+                                    const std::shared_ptr<const Steering>& steering) = 0;
   // Gives back one reference. Bursts that are under way may still hold its routes.
   virtual void release(AddressHandle handle) = 0;
 

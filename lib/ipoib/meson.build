@@ -16,6 +16,7 @@ ipoib_sources = files(
   'wire/dhcp.cpp',
   'wire/nd.cpp',
   'wire/reports.cpp',
+  'wire/steering.cpp',
 )
 ipoib_lib = static_library('ibpmd_ipoib', ipoib_sources,
   dependencies: [ib_dep, fmt_dep, threads_dep], pic: true, gnu_symbol_visibility: 'hidden')

@@ -71,7 +71,8 @@ void Partition::note_polled(Port& port, Instant now) {
 }
 
 void Partition::take_over(Port& port, Instant now) {
-  constexpr std::chrono::milliseconds kUnpolled{50};
+  // An idle port looks only every 50 ms whether it is polled.
+  constexpr std::chrono::milliseconds kUnpolled{120};
   // Bounds the flapping when a program uses both ports, and polls seldom.
   constexpr std::chrono::seconds kInterval{1};
   const std::scoped_lock lock{shared_->mutex};

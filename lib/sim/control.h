@@ -29,9 +29,10 @@
   X(hung_commands) /* Calls that met a wedged adapter. */                                       \
   X(sent)                                                                                       \
   X(received)                                                                                   \
-  X(doorbells)     /* Exact when the device is stepped after each. */                           \
-  X(wqe_bytes)     /* Send and receive work requests that the adapter fetched. */               \
-  X(payload_bytes) /* Fetched through pointers; inline data is in wqe_bytes. */                 \
+  X(doorbells)      /* Exact when the device is stepped after each. */                          \
+  X(wqe_bytes)      /* Send and receive work requests that the adapter fetched. */              \
+  X(send_wqe_bytes) /* The part of that for sends, in whole 64-byte blocks. */                  \
+  X(payload_bytes)  /* Fetched through pointers; inline data is in wqe_bytes. */                \
   X(mads_sent)                                                                                  \
   X(mads_received)                                                                              \
   X(mads_lost)  /* The fault `mad-loss`. */                                                     \

@@ -4,11 +4,13 @@
 #include <rte_arp.h>
 #include <rte_ether.h>
 #include <rte_ip.h>
+#include <rte_thash.h>
 
 #include <algorithm>
 #include <array>
 #include <stdexcept>
 
+#include "ibpmd/ipoib/wire/nd.hpp"
 #include "ibpmd/sim/control.h"
 #include "support/wait.hpp"
 
@@ -42,7 +44,9 @@ FabricPeer::FabricPeer(const Workload& workload)
       traffic_{workload},
       endpoint_{{.device = kPeerDevice,
                  .depth = peer_depth(workload),
-                 .buffers = peer_depth(workload) + kSendBuffers}} {
+                 .buffers = peer_depth(workload) + kSendBuffers}},
+      pins_(workload.neighbours) {
+  if (workload.remote) device_core_.emplace();
   for (unsigned index = 1; index < peer_depth(workload); ++index) post_receive(index);
 }
 
@@ -54,7 +58,25 @@ void FabricPeer::post_receive(unsigned index) {
   require_verb(ibv_post_recv(endpoint_.qp.get(), &request, &refused), "the peer's receive");
 }
 
-void FabricPeer::send(std::uint16_t ether_type, ByteView payload) {
+void FabricPeer::step() {
+  device_core_ ? device_core_->run([] { ibpmd_sim_step(); }) : (void)ibpmd_sim_step();
+}
+
+std::uint32_t FabricPeer::qpn_for(ByteView packet) const {
+  if (workload_.ipv6) return 0;
+  std::array<std::uint32_t, 3> tuple{};
+  for (std::size_t word = 0; word < tuple.size(); ++word) {
+    tuple[word] = load_be<std::uint32_t>(&packet[offsetof(rte_ipv4_hdr, src_addr) + 4 * word]);
+  }
+  if (!workload_.steers) return pins_[tuple[0] - (kSubjectIp + 1)];
+  const ipoib::Steering& steering = steering_.value();
+  const std::uint32_t hash = rte_softrss(tuple.data(), tuple.size(), steering.key.data());
+  return raw(
+      steering
+          .qpns[steering.pattern[hash % ipoib::Steering::kTableSize % steering.pattern.size()]]);
+}
+
+void FabricPeer::send(std::uint16_t ether_type, ByteView payload, std::uint32_t qpn) {
   std::uint8_t* datagram = endpoint_.buffer(peer_depth(workload_) + sent_ % kSendBuffers);
   store_be<std::uint32_t>(datagram, std::uint32_t{ether_type} << 16);
   std::ranges::copy(payload, datagram + kIpoibHeader);
@@ -66,14 +88,14 @@ void FabricPeer::send(std::uint16_t ether_type, ByteView payload) {
   request.sg_list = &piece;
   request.num_sge = 1;
   request.send_flags = ends_burst ? IBV_SEND_SIGNALED : 0;
-  request.wr.ud = {endpoint_.peer.get(), endpoint_.peer_qpn, kQkey};
+  request.wr.ud = {endpoint_.peer.get(), qpn != 0 ? qpn : endpoint_.peer_qpn, kQkey};
   ibv_send_wr* refused = nullptr;
   require_verb(ibv_post_send(endpoint_.qp.get(), &request, &refused), "the peer's send");
   if (!ends_burst) return;
 
   ibv_wc completion{};
   const auto completed = [&] {
-    ibpmd_sim_step();
+    step();
     return ibv_poll_cq(endpoint_.send_cq.get(), 1, &completion) == 1;
   };
   if (!test::eventually(completed) || completion.status != IBV_WC_SUCCESS) {
@@ -104,7 +126,25 @@ void FabricPeer::send_greeting(std::uint32_t from_ip) {
   send(RTE_ETHER_TYPE_IPV4, {reinterpret_cast<const std::uint8_t*>(&header), sizeof header});
 }
 
+void FabricPeer::send_nd(bool solicitation) {
+  const ipoib::IpAddress own = ipoib::parse_ip(kPeerIpv6).value();
+  const ipoib::IpAddress subject = ipoib::parse_ip(kSubjectIpv6).value();
+  const ipoib::LinkAddress link_address{Qpn{address().qpn}, ibpmd::load<Gid>(&endpoint_.gid)};
+  send(RTE_ETHER_TYPE_IPV6,
+       solicitation
+           ? make_nd(ipoib::NdType::solicitation, 0, own, subject, subject, link_address)
+           : make_nd(ipoib::NdType::advertisement, ipoib::kNdSolicited | ipoib::kNdOverride, own,
+                     subject, own, link_address));
+}
+
+void FabricPeer::on_ipv6(ByteView packet) {
+  if (packet[offsetof(rte_ipv6_hdr, proto)] != IPPROTO_ICMPV6) return traffic_.came_back(packet);
+  if (packet[sizeof(rte_ipv6_hdr)] == raw(ipoib::NdType::solicitation)) return send_nd(false);
+  answered_.front() = true;
+}
+
 void FabricPeer::on_ipv4(ByteView packet) {
+  if (collector_) return collector_(packet);
   if (packet.size() != sizeof(rte_ipv4_hdr)) return traffic_.came_back(packet);
   answered_.at(big_endian(ibpmd::load<rte_ipv4_hdr>(packet.data()).src_addr) - (kSubjectIp + 1)) =
       true;
@@ -115,6 +155,8 @@ void FabricPeer::on_arp(ByteView arp) {
   const auto target = load_be<std::uint32_t>(&arp[kArpTargetIp]);
   const std::uint32_t neighbour = target - (kSubjectIp + 1);
   if (neighbour >= workload_.neighbours) return;
+  pins_[neighbour] = load_be<std::uint32_t>(&arp[kArpSenderQpn]) & 0xffffff;
+  steering_ = ipoib::Steering::parse(arp.subspan(kArpSize));
   if (load_be<std::uint16_t>(&arp[kArpOperation]) == RTE_ARP_OP_REQUEST) {
     send_arp(RTE_ARP_OP_REPLY, target, arp.subspan(kArpSenderQpn, kArpSenderIp - kArpSenderQpn));
   } else {
@@ -122,8 +164,14 @@ void FabricPeer::on_arp(ByteView arp) {
   }
 }
 
+void FabricPeer::collect(const std::function<void(ByteView)>& take) {
+  collector_ = take;
+  exchange();
+  collector_ = nullptr;
+}
+
 void FabricPeer::exchange() {
-  ibpmd_sim_step();
+  step();
   std::array<ibv_wc, kBurst> completions{};
   while (const int count = ibv_poll_cq(endpoint_.receive_cq.get(), kBurst, completions.data())) {
     if (count < 0) throw std::runtime_error{"the peer cannot poll"};
@@ -136,6 +184,8 @@ void FabricPeer::exchange() {
       const auto header = load_be<std::uint32_t>(datagram.data());
       if (header == RTE_ETHER_TYPE_IPV4 << 16) {
         on_ipv4(datagram.subspan(kIpoibHeader));
+      } else if (header == std::uint32_t{RTE_ETHER_TYPE_IPV6} << 16) {
+        on_ipv6(datagram.subspan(kIpoibHeader));
       } else if (header == RTE_ETHER_TYPE_ARP << 16) {
         on_arp(datagram.subspan(kIpoibHeader));
       } else {
@@ -148,6 +198,7 @@ void FabricPeer::exchange() {
 
 void FabricPeer::introduce_neighbours(const Work& run_subject) {
   ask_from_each([this](std::uint32_t ip) { send_arp(RTE_ARP_OP_REQUEST, ip); }, run_subject);
+  if (workload_.ipv6) ask_from_each([this](std::uint32_t) { send_nd(true); }, run_subject);
 }
 
 void FabricPeer::greet(const Work& run_subject) {
@@ -182,9 +233,10 @@ void FabricPeer::load(const Work& between_bursts) {
   traffic_.next_round();
   for (unsigned index = 0; index < workload_.round; ++index) {
     if (index % kBurst == 0) between_bursts();
-    send(RTE_ETHER_TYPE_IPV4, traffic_.packet(index));
+    const ByteView packet = traffic_.packet(index);
+    send(workload_.ipv6 ? RTE_ETHER_TYPE_IPV6 : RTE_ETHER_TYPE_IPV4, packet, qpn_for(packet));
   }
-  ibpmd_sim_step();
+  step();
 }
 
 bool FabricPeer::check(const Work& run_subject) {

@@ -2,11 +2,14 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <vector>
 
+#include "bench/other_core.hpp"
 #include "bench/subject.hpp"
 #include "bench/traffic.hpp"
 #include "bench/ud_endpoint.hpp"
+#include "ibpmd/ipoib/wire/steering.hpp"
 
 namespace ibpmd::bench {
 
@@ -37,8 +40,15 @@ class FabricPeer {
   void load(const Work& between_bursts = [] {});
   bool check(const Work& run_subject);
 
+  // Gives `take` every IPv4 packet that has come, instead of checking it against a round.
+  void collect(const std::function<void(ByteView)>& take);
+
  private:
-  void send(std::uint16_t ether_type, ByteView payload);
+  void step();
+  [[nodiscard]] std::uint32_t qpn_for(ByteView packet) const;
+  void send(std::uint16_t ether_type, ByteView payload, std::uint32_t qpn = 0);
+  void send_nd(bool solicitation);
+  void on_ipv6(ByteView packet);
   void send_arp(std::uint16_t operation, std::uint32_t from_ip, ByteView to_hardware = {});
   void send_greeting(std::uint32_t from_ip);
   void ask_from_each(const std::function<void(std::uint32_t)>& ask, const Work& run_subject);
@@ -52,6 +62,10 @@ class FabricPeer {
   UdEndpoint endpoint_;
   unsigned sent_ = 0;
   std::vector<bool> answered_;
+  std::vector<std::uint32_t> pins_;  // The QPN that each neighbour was told.
+  std::optional<ipoib::Steering> steering_;
+  std::function<void(ByteView)> collector_;
+  std::optional<OtherCore> device_core_;
 };
 
 }  // namespace ibpmd::bench

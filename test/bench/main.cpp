@@ -10,6 +10,7 @@
 
 #include "bench/subject.hpp"
 #include "bench/timing.hpp"
+#include "bench/traffic.hpp"
 #include "support/subnet.hpp"
 
 namespace ibpmd::bench {
@@ -65,7 +66,35 @@ void add_forwarding(const char* group, const Entrant& entrant, unsigned suffix,
     const AdapterWork work = timer.count_adapter_work();
     state.counters["doorbells"] = work.doorbells;
     state.counters["fetched_bytes"] = work.fetched_bytes;
+    state.counters["send_wqe_bytes"] = work.send_wqe_bytes;
   })->Unit(benchmark::kMicrosecond);
+}
+
+void add_spread(const char* senders, unsigned count, Spread (*measure)(unsigned)) {
+  add(fmt::format("spread/{}/{}", senders, count),
+      [=](benchmark::State& state) {
+        for ([[maybe_unused]] auto iteration : state) {
+          const Spread spread = measure(count);
+          state.counters["busiest"] = spread.busiest;
+          state.counters["crossed_percent"] = 100 * spread.crossed;
+        }
+      })
+      ->Iterations(1)
+      ->Repetitions(1)
+      ->Unit(benchmark::kMillisecond);
+}
+
+void add_two_queues() {
+  // Long enough for starting the other core to cost next to nothing.
+  Workload workload{.round = 1024, .depth = 2048, .steers = true};
+  for (const char* group : {"one_core", "two_cores"}) {
+    add_forwarding(group, {"net_ib_direct", net_ib_two_queues}, 64, workload);
+    add_forwarding(group, {"raw_rings", raw_rings_two_queues}, 64, workload);
+    workload.two_cores = true;
+  }
+  workload.steers = false;
+  add_forwarding("two_cores_pinned", {"net_ib_direct", net_ib_two_queues}, 64, workload);
+  add_forwarding("two_cores_poller", {"net_ib_direct", net_ib_with_poller}, 64, workload);
 }
 
 void add_benchmarks() {
@@ -79,7 +108,16 @@ void add_benchmarks() {
   }
   for (const Entrant& entrant : {kDirect, kVerbs, kRawVerbs, kRawRings}) {
     add_forwarding("cold", entrant, 64, {.round = 1024, .depth = 4096}, Cache::cold);
+    add_forwarding("remote", entrant, 64, {.remote = true});
   }
+  add_two_queues();
+  add_forwarding("ipv6", kDirect, 64, {.frame_size = 66, .ipv6 = true});
+  add_forwarding("checksum", kDirect, 64, {.checksums = true});
+  add_forwarding("rules", kDirect, kFlows, {.rules = kFlows});
+  add_forwarding("tso", {"net_ib_direct", net_ib_tso}, 65536, {});
+  add_forwarding("tso", {"checksum_only", checksum_only}, 65536, {});
+  add_spread("steered", kFlows, spread_of_steered_flows);
+  add_spread("pinned", 256, spread_of_pinned_peers);
   add_forwarding("no_fast_free", kDirect, 64, {.fast_free = false});
   add_forwarding("sse42", kDirect, 64, {.simd_bits = 128});
   add_forwarding("portable", kDirect, 64, {.simd_bits = 64});
@@ -114,7 +152,7 @@ int run_benchmarks(int argc, char** argv) {
 }  // namespace ibpmd::bench
 
 int main(int argc, char** argv) {
-  ibpmd::test::Setup setup{.up = {"--devices", "2"}};
+  ibpmd::test::Setup setup{.up = {"--devices", "2"}, .lcores = 2};
   // As the first argument, --callgrind=FILE profiles the timed part of each round.
   constexpr std::string_view kCallgrind = "--callgrind=";
   const bool profiled = argc > 1 && std::string_view{argv[1]}.starts_with(kCallgrind);

@@ -173,7 +173,45 @@ class RingQueues {
   unsigned register_half_ = 0;
 };
 
+// Two loops that share nothing but the adapter.
+class TwoLoops final : public Subject {
+ public:
+  explicit TwoLoops(const Workload& workload)
+      : first_{half_of(workload)}, second_{half_of(workload)} {
+    if (workload.two_cores) other_.emplace();
+  }
+
+  void load() override {
+    first_.load();
+    second_.load();
+  }
+  void forward(unsigned packets) override {
+    const std::function<void()> second = [&] { second_.forward(packets / 2); };
+    const std::function<void()> first = [&] { first_.forward(packets / 2); };
+    other_ ? other_->run(second, first) : (first(), second());
+  }
+  bool check() override {
+    const bool first = first_.check();
+    return second_.check() && first;
+  }
+
+ private:
+  static Workload half_of(Workload workload) {
+    workload.round /= 2;
+    workload.steers = false;
+    return workload;
+  }
+
+  RawEcho<RingQueues> first_;
+  RawEcho<RingQueues> second_;
+  std::optional<OtherCore> other_;
+};
+
 }  // namespace
+
+SubjectPtr raw_rings_two_queues(const Workload& workload) {
+  return std::make_unique<TwoLoops>(workload);
+}
 
 SubjectPtr raw_rings(const Workload& workload) {
   return std::make_unique<RawEcho<RingQueues>>(workload);

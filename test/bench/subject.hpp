@@ -22,8 +22,14 @@ struct Workload {
   // Packets between two steps of the device: a multiple of every batch size, so that all rounds
   // do the same work, and enough to make reading the clock negligible.
   unsigned round = 128;
-  unsigned depth = 512;  // Descriptors in each ring.
+  unsigned depth = 512;    // Descriptors in each ring.
+  bool remote = false;     // The device is stepped on the other core.
+  bool two_cores = false;  // For subjects with two queues: each has a core.
   // For net_ib.
+  bool ipv6 = false;
+  bool checksums = false;
+  bool steers = false;  // The peer sends each flow to the QP of its queue.
+  unsigned rules = 0;
   bool fast_free = true;
   std::uint16_t simd_bits = 256;
 };
@@ -59,8 +65,24 @@ SubjectPtr net_ib_sending(const Workload& workload);
 // The two halves of net_ib_direct with a poller lcore and RSS. The other half is not timed.
 SubjectPtr poller_stage(const Workload& workload);
 SubjectPtr queue_stage(const Workload& workload);
+// With two queues, each of which gets half of a round.
+SubjectPtr net_ib_two_queues(const Workload& workload);
+SubjectPtr raw_rings_two_queues(const Workload& workload);
+// One queue, and its poller on the other core.
+SubjectPtr net_ib_with_poller(const Workload& workload);
+// A round is the segments of some TCP packets of 64 KiB. The second only sums their payload.
+SubjectPtr net_ib_tso(const Workload& workload);
+SubjectPtr checksum_only(const Workload& workload);
 
-// Bytes that a started net_ib port with so many resolved neighbours has allocated, mbufs aside.
+// How packets divide among 8 QPs.
+struct Spread {
+  double busiest;  // Against an even share.
+  double crossed;  // The share that arrived on another queue's QP.
+};
+Spread spread_of_steered_flows(unsigned flows);
+Spread spread_of_pinned_peers(unsigned peers);
+
+// Bytes that a started net_ib port with so many resolved neighbours uses, mbufs aside.
 std::size_t net_ib_memory(unsigned neighbours);
 
 }  // namespace ibpmd::bench

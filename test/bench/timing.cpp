@@ -130,7 +130,8 @@ AdapterWork RoundTimer::count_adapter_work() {
   const double packets = workload_.round;
   return {
       (after.doorbells - before.doorbells) / packets,
-      (after.wqe_bytes + after.payload_bytes - before.wqe_bytes - before.payload_bytes) / packets};
+      (after.wqe_bytes + after.payload_bytes - before.wqe_bytes - before.payload_bytes) / packets,
+      (after.send_wqe_bytes - before.send_wqe_bytes) / packets};
 }
 
 }  // namespace ibpmd::bench

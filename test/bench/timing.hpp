@@ -21,6 +21,7 @@ struct Cost {
 struct AdapterWork {
   double doorbells;
   double fetched_bytes;  // Work requests, and the data that they point to.
+  double send_wqe_bytes;
 };
 
 class RoundTimer {

@@ -1,4 +1,4 @@
-// The packets of a round: numbered UDP over IPv4, and the check that each came back as it left.
+// The packets of a round: numbered UDP, and the check that each came back as it left.
 #pragma once
 
 #include <cstdint>
@@ -11,6 +11,9 @@ namespace ibpmd::bench {
 
 inline constexpr std::uint32_t kSubjectIp = 0x0a000001;  // Its neighbours follow it.
 inline constexpr const char* kSubjectAddress = "10.0.0.1/16";
+inline constexpr const char* kSubjectIpv6 = "fd00::1";
+inline constexpr const char* kPeerIpv6 = "fd00::2";
+inline constexpr unsigned kFlows = 1000;
 
 class Traffic {
  public:
@@ -26,6 +29,7 @@ class Traffic {
  private:
   Workload workload_;
   std::size_t size_;
+  std::size_t udp_at_;
   Bytes packets_;
   std::vector<bool> back_;
   std::uint32_t first_number_ = 0;

@@ -212,7 +212,7 @@ TEST(HcaPaths, ADatagramLongerThanTheMbufIsCountedAndTheQueueLives) {
     Port to{"id=2,ip=10.0.0.2/24,path=" + path, short_buffers};
     const Flow flow{.from = "10.0.0.1", .to = "10.0.0.2"};
     establish(from, to, flow);
-    constexpr std::size_t kLongestThatFits = RTE_PKTMBUF_HEADROOM + 1600 - 112;
+    constexpr std::size_t kLongestThatFits = RTE_PKTMBUF_HEADROOM + 1600 - 118;
     from.send(udp_frame(flow, 1, kLongestThatFits + 1));
     from.send(udp_frame(flow, 2, kLongestThatFits));
     EXPECT_EQ(intact_sequence(to.receive_udp(1).front()), 2U);

@@ -66,6 +66,10 @@ class SeededBursts {
     const rte_eth_stats stats = to_.stats();
     EXPECT_EQ(stats.ipackets, packets_);
     EXPECT_EQ(stats.ibytes, bytes_);
+    // Multicast comes by another QP, so its place among the unicast depends on the bursts' sizes.
+    for (auto& queue : results_.queues) {
+      std::ranges::stable_partition(queue, [](const Seen& seen) { return seen.frame[0] % 2 == 0; });
+    }
     return results_;
   }
 

@@ -33,6 +33,9 @@ def test_a_good_host_passes_on_both_paths_and_through_an_adapter_reset(lab):
     for check in ["verbs to direct", "direct to verbs", "multicast, direct to verbs", "joins",
                   "datagram with a GRH", "SA tables", "traps", "port reset", "adapter reset"]:
         assert findings[check]["verdict"] == "ok", findings[check]
+    for name, words in [("1 QP", "on 1 QP"), ("8 QPs", "on 8 QP"), ("the defaults", "compact"),
+                        ("compact_av=0", "long"), ("one_pointer=0", "two pointers")]:
+        assert words in findings[f"rate, {name}"]["detail"]
     assert "local length error" in findings["datagram longer than its buffer"]["detail"]
     assert {result["path"] for result in report["results"]} == {"direct", "verbs"}
     assert report["simulated"] and "SIMULATED" in process.log and "SIMULATED" in page.read_text()

@@ -26,8 +26,21 @@ def judge(runs):
 
 
 def test_a_target_is_met_or_missed_by_the_medians():
-    assert judge(quiet(DIRECT, 9, 10, 30) + quiet(RAW, 25, 25, 1)) == (2.5, "met")
+    assert judge(quiet(DIRECT, 9, 10, 30) + quiet(RAW, 29, 29, 1)) == (2.9, "met")
     assert judge(quiet(DIRECT, 9, 10, 30) + quiet(RAW, 24, 24, 99)) == (2.4, "MISSED")
+
+
+def test_only_a_miss_beyond_the_noise_fails_the_run():
+    near, far = (quiet(DIRECT, 10) + quiet(RAW, cost) for cost in (28, 27))
+    assert judge(near) == (2.8, "missed, within the noise")
+    assert not runner["misses_a_target"]({"benchmarks": near})
+    assert runner["misses_a_target"]({"benchmarks": far})
+
+
+def test_the_gain_from_a_second_core_is_held_against_that_of_bare_rings():
+    ours = quiet("one_core/net_ib_direct/64", 18) + quiet("two_cores/net_ib_direct/64", 12)
+    bare = quiet("one_core/raw_rings/64", 6) + quiet("two_cores/raw_rings/64", 3)
+    assert judge(ours + bare) == (0.75, "missed, within the noise")
 
 
 def test_a_shared_core_neither_harms_nor_flatters():

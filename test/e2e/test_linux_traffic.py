@@ -64,6 +64,44 @@ def test_tcp_through_net_tap_arrives_whole_whichever_side_connects(lab, linux, p
     echo_over_tcp(linux, tap, 6)
 
 
+def test_linux_is_pinned_and_pinned_again_under_a_tcp_transfer(lab, linux):
+    capture = lab.capture()
+    tap = Tap(lab, net_tap=True, options=["--rxq=4", "--txq=4"])
+
+    def is_pinned(version):
+        """To another of our QPs than the first, which is the one that broadcasts name."""
+        first = tap.port.telemetry("/net_ib/info,0")["qpn"]
+        address = linux.neighbour(OURS[version])
+        return address and 0 < int.from_bytes(address[1:4], "big") - first < 16
+
+    for version in 4, 6:
+        linux.ping(OURS[version])
+        wait_until(lambda: is_pinned(version), f"a pin for IPv{version}")
+    assert not broken_packets(capture.stop())
+
+    # The sender goes on, slowly, for as long as the file `more` is there.
+    tap.start(f"socat -u TCP4-LISTEN:5004,reuseaddr CREATE:{tap.folder}/got")
+    tap.wait_listening("tcp", 5004)
+    linux.sh("cd /tmp; : >more; echo 'while test -e /tmp/more; do head -c 20000 /dev/urandom; done"
+             f" | tee /tmp/sent | socat -u - TCP:{OURS[4]}:5004; : >/tmp/done' >transfer; rm -f done")
+    linux.start("sh /tmp/transfer")
+
+    def expect_a_new_pin_after(action):
+        before = tap.port.counters()
+        action()
+        tap.port.wait_counter("rx_pins_renewed", before["rx_pins_renewed"] + 1)
+        wait_until(lambda: is_pinned(4), "the new pin")
+        size = (tap.folder / "got").stat().st_size
+        wait_until(lambda: (tap.folder / "got").stat().st_size > size + 100_000, "more data")
+
+    # Linux overwrites an entry from a request for its own address, once `locktime` has passed.
+    expect_a_new_pin_after(lambda: tap.sh(f"arping -b -c2 -I ib0 {LINUX[4]}"))
+    expect_a_new_pin_after(lambda: lab.subnet.fault("h3", "fatal"))
+    linux.sh("rm /tmp/more")
+    linux.wait("test -e /tmp/done")
+    wait_until(lambda: linux.sha256("sent") == tap.sha256("got"), "the whole transfer")
+
+
 @pytest.mark.parametrize("first", ["ibpmd", "linux"])
 def test_udp_passes_when_the_driver_resolves_and_answers_by_itself(lab, linux, first):
     port = lab.frame_port("h3", ip_devargs(OURS))

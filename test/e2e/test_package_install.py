@@ -10,7 +10,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from app_programs import ONE, TWO, eal, memif, perf
+from app_programs import ONE, TWO, eal, perf
 from harness import BUILD, SOURCE, run, wait_until
 from harness.build import DRIVER_DIR
 from harness.lab import need_root
@@ -156,15 +156,6 @@ def test_the_pipeline_example_spreads_flows_over_its_workers(user):
     counts = [int(count) for count in re.findall(r"queue \d: (\d+) packets", server.log)]
     assert len(counts) == 2 and min(counts) > 0, server.log
     assert "lcore 1: net_ib0_poller" in server.log and "lcore 2: net_ib0_mad" in server.log
-
-
-def test_the_gateway_example_carries_a_ping_to_an_ethernet_host(lab, user):
-    # The gateway is the client, because a memif server can crash in DPDK 22.11's rte_eal_cleanup.
-    user.start("h2", "ibpmd-shell", *eal(memif(lab, "server")), "--", "-c",
-               "set fwd icmpecho; start; wait", ready="forwarding started")
-    gateway = user.start_example("gateway", "net_ib0", memif(lab, "client"))
-    assert "64 bytes from 10.0.0.9" in user.ping("10.0.0.9")
-    assert gateway.interrupt() == 0
 
 
 def test_the_recovery_example_follows_a_reset(user):

@@ -13,7 +13,7 @@ ethdev_fixture = static_library('ethdev_fixture', 'fixture.cpp',
   dependencies: ethdev_test_deps, link_with: ethdev_packets, override_options: test_options)
 
 ethdev_test = executable('ethdev_test', 'bond_test.cpp', 'closing_test.cpp',
-  'lifecycle_test.cpp', 'main.cpp',
+  'features_test.cpp', 'flow_test.cpp', 'lifecycle_test.cpp', 'main.cpp', 'steering_test.cpp',
   'memory_test.cpp', 'offload_test.cpp', 'queues_test.cpp', 'surface_test.cpp',
   'thread_sanitizer.cpp', 'threaded_test.cpp',
   dependencies: [ethdev_test_deps,

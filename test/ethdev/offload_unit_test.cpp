@@ -66,7 +66,7 @@ struct Annotation {
 Annotation annotated(const Frame& frame, std::size_t segment_size = 60000,
                      std::uint64_t offloads = driver::kRxChecksumOffloads) {
   HeapChain chain{frame, segment_size};
-  driver::annotate(chain.get(), offloads);
+  driver::annotate(std::array{chain.get()}, offloads);
   return {chain.get()->packet_type, chain.get()->ol_flags};
 }
 

@@ -22,8 +22,8 @@ TEST_F(Surface, DescribesTheAdapterAndItsLink) {
   rte_eth_dev_info info{};
   ASSERT_EQ(rte_eth_dev_info_get(sender->id(), &info), 0);
   EXPECT_STREQ(info.driver_name, "net_ib");
-  EXPECT_EQ(info.max_rx_queues, 16);
-  EXPECT_EQ(info.max_tx_queues, 16);
+  EXPECT_EQ(info.max_rx_queues, 64);
+  EXPECT_EQ(info.max_tx_queues, 64);
 
   const rte_pmd_ib_info ib = ib_info(*sender);
   EXPECT_STREQ(ib.device, "mlx5_0");
@@ -60,13 +60,11 @@ TEST_F(Surface, RefusesWhatInfiniBandLacks) {
   connect();
   const std::uint16_t id = sender->id();
   rte_eth_fc_conf flow_control{};
-  rte_flow_error error{};
   EXPECT_EQ(rte_eth_dev_flow_ctrl_get(id, &flow_control), -ENOTSUP);
   EXPECT_EQ(rte_eth_dev_set_vlan_pvid(id, 5, 1), -ENOTSUP);
   EXPECT_EQ(rte_eth_timesync_enable(id), -ENOTSUP);
   EXPECT_EQ(rte_eth_dev_rx_intr_enable(id, 0), -ENOTSUP);
   EXPECT_EQ(rte_eth_led_on(id), -ENOTSUP);
-  EXPECT_LT(rte_flow_flush(id, &error), 0);
 
   sender->stop();
   const auto configure = [&](auto change, std::uint16_t queues = 1) {
@@ -74,12 +72,10 @@ TEST_F(Surface, RefusesWhatInfiniBandLacks) {
     change(conf);
     return rte_eth_dev_configure(id, queues, queues, &conf);
   };
-  EXPECT_EQ(configure([](auto&) {}, 17), -EINVAL);
+  EXPECT_EQ(configure([](auto&) {}, 65), -EINVAL);
   EXPECT_EQ(configure([](auto& conf) { conf.rxmode.offloads = RTE_ETH_RX_OFFLOAD_VLAN; }), -EINVAL);
   EXPECT_EQ(configure([](auto& conf) { conf.rxmode.mq_mode = RTE_ETH_MQ_RX_DCB; }), -ENOTSUP);
   EXPECT_EQ(configure([](auto& conf) { conf.txmode.mq_mode = RTE_ETH_MQ_TX_DCB; }), -ENOTSUP);
-  EXPECT_EQ(configure([](auto& conf) { conf.intr_conf.rxq = 1; }), -ENOTSUP);
-  EXPECT_EQ(configure([](auto& conf) { conf.lpbk_mode = 1; }), -ENOTSUP);
   EXPECT_EQ(configure([](auto& conf) {
               conf.link_speeds = RTE_ETH_LINK_SPEED_FIXED | RTE_ETH_LINK_SPEED_1G;
             }),

@@ -7,8 +7,11 @@
 #include <span>
 #include <string_view>
 
-// The simulator's memcpy() is the adapter's DMA, which doorbells and completions order.
-extern "C" const char* __tsan_default_suppressions() { return "race:libibpmd-sim-preload.so\n"; }
+// The simulator's memcpy() is the adapter's DMA, which doorbells and completions order. EAL frees
+// an alarm on another thread than set it, under a spinlock of its own.
+extern "C" const char* __tsan_default_suppressions() {
+  return "race:libibpmd-sim-preload.so\ncalled_from_lib:librte_eal.so\n";
+}
 
 namespace ibpmd::test {
 namespace {

@@ -33,6 +33,9 @@ struct BareLink final : Link {
   Route route(AddressHandle handle, Qpn qpn) override {
     return Route{raw(handle) << 24 | raw(qpn)};
   }
+  Route route(AddressHandle handle, const std::shared_ptr<const Steering>& steering) override {
+    return route(handle, steering->qpns.front());
+  }
   void release(AddressHandle) override {}
   bool send(Route, EtherType, ByteView, bool) override { return true; }
   void count(Drop) override {}

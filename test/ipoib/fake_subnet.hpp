@@ -86,6 +86,10 @@ class Host final : public Node, public Link {
   void stop_receiving(const Gid& mgid) override { attached.erase(mgid); }
   void leave(const Gid& mgid, JoinState state) override;
   Route route(AddressHandle handle, Qpn qpn) override;
+  // It picks the last QP, which no pin and no broadcast would name for a first peer.
+  Route route(AddressHandle handle, const std::shared_ptr<const Steering>& steering) override {
+    return route(handle, steering->qpns.back());
+  }
   void release(AddressHandle handle) override;
   bool send(Route route, EtherType type, ByteView payload, bool for_application) override;
   void count(Drop reason) override { ++tx_drops[reason]; }

@@ -78,10 +78,11 @@ TEST_F(FourPackets, InboundDoesAllOrNothing) {
                                        static_cast<Lid>(slids[lane]), grh_flags[lane] != 0);
     }
     const auto datagrams = four_of([&](int lane) { return &buffers[lane][40]; });
-    ASSERT_FALSE(
-        FourAtOnce::inbound(fast, datagrams, lengths - 4, slids, grh_flags, U32x4{0, 0, 1, 0}));
-    ASSERT_EQ(FourAtOnce::inbound(fast, datagrams, lengths - 4, slids, grh_flags, U32x4{}),
-              all_plain)
+    ASSERT_FALSE(FourAtOnce::inbound<Family::ipv4>(fast, datagrams, lengths - 4, slids, grh_flags,
+                                                   U32x4{0, 0, 1, 0}));
+    ASSERT_EQ(
+        FourAtOnce::inbound<Family::ipv4>(fast, datagrams, lengths - 4, slids, grh_flags, U32x4{}),
+        all_plain)
         << "round " << round;
     ASSERT_EQ(buffers, all_plain ? singly : before) << "round " << round;
     ASSERT_FALSE(all_plain && round > kLastRoundBeforeBridging);
@@ -109,7 +110,7 @@ TEST_F(FourPackets, OutboundFindsTheSameRoutes) {
           ethernet(macs[random() % macs.size()], host.mac(), packet_between(own4, peer4));
       lengths[lane] = random() % 64 == 0 ? random() % 15 : damage_and_pad(frames[lane], 0, 40);
     }
-    const U32x4 faults = FourAtOnce::check_outbound(
+    const U32x4 faults = FourAtOnce::check_outbound<Family::ipv4>(
         four_of([&](int lane) -> const std::uint8_t* { return frames[lane].data(); }),
         lengths - 14);
     for (int lane = 0; lane < 4; ++lane) {

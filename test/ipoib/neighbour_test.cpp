@@ -685,7 +685,7 @@ TEST_F(Claiming, OfTwoPortsWithOneMacTheOneThatAloneIsPolledTakesTheClaims) {
   };
   poll({&primary, &backup}, 3s);
   peer.arps.clear();
-  poll({&primary}, 60ms);
+  poll({&primary}, 150ms);
   EXPECT_TRUE(backup.interface.claims().empty());
   EXPECT_EQ(peer.arps, Packets{arp(1, bytes_of(primary.address), ip("10.0.1.1"), ip("10.0.1.1"))});
 }

@@ -121,8 +121,8 @@ TEST(Threads, SendersClaimsAndTheOwnMacChangeUnderReceivers) {
         Packets buffers(4, datagram);
         const std::uint32_t length = datagram.size() - 40;
         const Four<std::uint8_t*> starts = four_of([&](int lane) { return &buffers[lane][40]; });
-        const bool at_once =
-            FourAtOnce::inbound(fast, starts, U32x4{} + (length - 4), kEach<2>, U32x4{}, U32x4{});
+        const bool at_once = FourAtOnce::inbound<Family::ipv4>(fast, starts, U32x4{} + (length - 4),
+                                                               kEach<2>, U32x4{}, U32x4{});
         for (Bytes& buffer : buffers) {
           if (!at_once) {
             ASSERT_EQ(fast.inbound(&buffer[40], length, length, {Lid{2}}).length, length + 10);

@@ -9,13 +9,13 @@ namespace {
 class Pools : public Rig {
  protected:
   // Queue 0 has `pool`, and queue 1 `second`.
-  void bring_up_two_queues(std::uint64_t offloads = 0) {
+  void bring_up_two_queues(const std::string& more = "", std::uint64_t offloads = 0) {
     PortOptions two = options();
     two.rx_queues = 2;
     two.conf.rxmode.offloads = offloads;
     two.conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
     two.conf.rx_adv_conf.rss_conf.rss_hf = RTE_ETH_RSS_UDP;
-    port = std::make_unique<Port>(devargs());
+    port = std::make_unique<Port>(devargs(more));
     port->configure(*pool, two);
     ASSERT_EQ(rte_eth_rx_queue_setup(port->id(), 1, 512, SOCKET_ID_ANY, nullptr, second->get()), 0);
     port->start();
@@ -114,13 +114,13 @@ TEST_P(Pools, EachQueueReturnsMbufsOfItsOwnPoolAndNoOtherThreadTouchesEither) {
 TEST_P(Pools, LentChainsAreCopiedIntoBuffersOfAnotherSize) {
   pool = std::make_unique<Pool>(PoolOptions{.buffer_size = 1024 + RTE_PKTMBUF_HEADROOM});
   second = std::make_unique<Pool>(PoolOptions{.mbufs = 255, .buffer_size = 1400});
-  bring_up_two_queues(RTE_ETH_RX_OFFLOAD_SCATTER);
+  bring_up_two_queues("rx_qps=1", RTE_ETH_RX_OFFLOAD_SCATTER);
   expect_flows_on_both_queues();
 }
 
 TEST_P(Pools, AQueueThatNobodyReadsBorrowsAQuarterOfTheBuffersAtMost) {
   second = std::make_unique<Pool>(kGuarded);
-  bring_up_two_queues();
+  bring_up_two_queues("rx_qps=1");
   unsigned received = 0;
   ASSERT_TRUE(eventually([&] {
     peer->send(many_flows(20));

@@ -133,6 +133,8 @@ class Soak : public Rig {
     ASSERT_TRUE(eventually([&] { return rte_eth_dev_start(port->id()) == 0; }));
   }
 
+  void run(const PortOptions& port_options);
+
   void TearDown() override {
     traffic.reset();
     Rig::TearDown();
@@ -142,7 +144,7 @@ class Soak : public Rig {
   std::unique_ptr<Traffic> traffic;
 };
 
-TEST_P(Soak, NothingHangsLeaksOrGoesUncountedAndTrafficResumes) {
+void Soak::run(const PortOptions& port_options) {
   const std::uint64_t seed = from_environment("IBPMD_SOAK_SEED", 1);
   const std::uint64_t wanted = from_environment("IBPMD_SOAK_RESETS", 20);
   SCOPED_TRACE(fmt::format("replay with IBPMD_SOAK_SEED={} IBPMD_SOAK_RESETS={}", seed, wanted));
@@ -150,8 +152,12 @@ TEST_P(Soak, NothingHangsLeaksOrGoesUncountedAndTrafficResumes) {
   random.seed(seed);
   // So small that what tx_burst refuses during a long recovery empties it.
   pool = std::make_unique<Pool>(PoolOptions{.mbufs = 1535, .guarded = true});
-  bring_up("reset_limit=0,command_ms=500,watchdog_ms=500");
+  port = std::make_unique<Port>(devargs("reset_limit=0,command_ms=500,watchdog_ms=500"), *pool,
+                                port_options);
+  start_peer();
+  events = std::make_unique<Events>(port->id());
   traffic = std::make_unique<Traffic>(*port, *pool, *peer, *peer_pool);
+  ASSERT_TRUE(traffic->flows());
 
   const std::vector<Move> kinds = moves(std::clamp<std::uint64_t>(wanted / 2, 20, 150));
   std::optional<std::size_t> first_heap;
@@ -167,6 +173,17 @@ TEST_P(Soak, NothingHangsLeaksOrGoesUncountedAndTrafficResumes) {
     std::fflush(stdout);
     EXPECT_LT(heap, *first_heap + 512 * std::size_t{1024});
   }
+}
+
+TEST_P(Soak, NothingHangsLeaksOrGoesUncountedAndTrafficResumes) { run(options()); }
+
+TEST_P(Soak, NorWithFourQps) {
+  PortOptions four = options();
+  four.rx_queues = 4;
+  four.rx_descriptors = 128;
+  four.conf.rxmode.mq_mode = RTE_ETH_MQ_RX_RSS;
+  four.conf.rx_adv_conf.rss_conf.rss_hf = RTE_ETH_RSS_IP | RTE_ETH_RSS_UDP;
+  run(four);
 }
 
 IBPMD_IN_EITHER_MODE(Soak);

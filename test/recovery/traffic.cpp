@@ -88,7 +88,9 @@ Traffic::Direction::~Direction() {
 void Traffic::Direction::send() {
   for (const std::size_t size : {std::size_t{64}, kLongFrame}) {
     if (rte_mempool_avail_count(pool.get()) == 0) break;
-    hoard.push_back(pool.mbuf(udp_frame(flow, next++, size)));
+    Flow one = flow;
+    one.from_port += next % kFlows;
+    hoard.push_back(pool.mbuf(udp_frame(one, next++, size)));
   }
   std::array<rte_mbuf*, 16> burst{};
   const std::size_t count = std::min(burst.size(), hoard.size());
@@ -99,12 +101,16 @@ void Traffic::Direction::send() {
 }
 
 void Traffic::Direction::receive() {
-  for (const Frame& frame : to.poll()) {
-    if (!is_udp(frame)) continue;
-    const std::optional<std::uint32_t> number = intact_sequence(frame);
-    ASSERT_TRUE(number && *number < next) << "a corrupt packet arrived at " << flow.to;
-    ASSERT_LT(latest.exchange(*number), *number) << "it came twice, or out of order";
-    ++arrived;
+  for (std::uint16_t queue = 0; queue < to.rx_queues(); ++queue) {
+    for (const Frame& frame : to.poll(queue)) {
+      if (!is_udp(frame)) continue;
+      const std::optional<std::uint32_t> number = intact_sequence(frame);
+      ASSERT_TRUE(number && *number < next) << "a corrupt packet arrived at " << flow.to;
+      ASSERT_LT(std::exchange(latest_of_flow[*number % kFlows], *number), *number)
+          << "it came twice, or out of order";
+      latest = std::max<std::uint32_t>(latest, *number);
+      ++arrived;
+    }
   }
 }
 

@@ -10,8 +10,8 @@
 
 namespace ibpmd::test {
 
-// A packet that arrives corrupt, twice or out of order fails the test. The senders keep what
-// tx_burst refuses, until their pools are empty.
+// A packet that arrives corrupt, twice or out of its flow's order fails the test. The senders keep
+// what tx_burst refuses, until their pools are empty.
 class Traffic {
  public:
   Traffic(Port& port, const Pool& pool, Port& peer, const Pool& peer_pool);
@@ -25,6 +25,8 @@ class Traffic {
   void expect_all_accounted_for();
 
  private:
+  static constexpr unsigned kFlows = 16;
+
   struct Direction {
     ~Direction();
     void send();
@@ -39,6 +41,7 @@ class Traffic {
     std::deque<rte_mbuf*> hoard{};
     std::atomic<std::uint32_t> next{1};
     std::atomic<std::uint32_t> latest{0};
+    std::array<std::uint32_t, kFlows> latest_of_flow{};
     std::atomic<std::uint64_t> accepted{0};
     std::atomic<std::uint64_t> arrived{0};
   };

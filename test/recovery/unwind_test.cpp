@@ -52,8 +52,10 @@ class Unwinding : public Rig {
   }
 
   // Stopping a port may have it close the device and open it again, in the background.
-  static bool settles_at(const Holdings& expected) {
-    return eventually([&] { return holdings() == expected; }, 10s);
+  static testing::AssertionResult settles_at(const Holdings& expected) {
+    if (eventually([&] { return holdings() == expected; }, 10s)) return testing::AssertionSuccess();
+    return testing::AssertionFailure() << testing::PrintToString(holdings()) << " instead of "
+                                       << testing::PrintToString(expected);
   }
 };
 

@@ -60,6 +60,7 @@ void Port::check(int result, const char* step) const {
 
 void Port::configure(const Pool& pool, const PortOptions& options) {
   pool_ = &pool;
+  rx_queues_ = options.rx_queues;
   check(rte_eth_dev_configure(id_, options.rx_queues, options.tx_queues, &options.conf),
         "configuring");
   for (std::uint16_t queue = 0; queue < options.rx_queues; ++queue) {

@@ -50,6 +50,7 @@ class Port {
 
   [[nodiscard]] std::uint16_t id() const { return id_; }
   [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] std::uint16_t rx_queues() const { return rx_queues_; }
   [[nodiscard]] Mac mac() const;
   [[nodiscard]] bool link_up() const;
   [[nodiscard]] rte_eth_stats stats() const;
@@ -73,6 +74,7 @@ class Port {
 
   std::string name_;
   std::uint16_t id_ = 0;
+  std::uint16_t rx_queues_ = 0;
   const Pool* pool_ = nullptr;
 };
 

@@ -41,5 +41,6 @@ void check_manager(const Adapter& adapter, Findings& findings);
 // Through two net_ib ports. Needs EAL.
 void check_paths(const Settings& settings, const Adapter& adapter, Findings& findings,
                  Report& report);
+void measure_rates(const Settings& settings, const Adapter& adapter, Findings& findings);
 
 }  // namespace ibpmd::perf

@@ -1,9 +1,7 @@
 // Two net_ib ports on the one adapter port, each on its own HCA path, against each other.
-#include <rte_dev.h>
-
 #include "common/program.hpp"
-#include "ibpmd/ib/text.hpp"
 #include "perf/responder.hpp"
+#include "perf/selftest/test_port.hpp"
 #include "perf/selftest/verbs.hpp"
 #include "perf/sender.hpp"
 
@@ -14,44 +12,21 @@ using namespace std::chrono_literals;
 
 constexpr const char* kTestGroup = "239.255.85.21";
 
-// The range is set aside for benchmarks, and the LID keeps two hosts that test at once apart.
-std::string test_address(const Adapter& adapter, unsigned side) {
-  return fmt::format("198.{}.{}.{}", 18 + side, raw(adapter.lid) >> 8, raw(adapter.lid) & 0xff);
-}
-
-std::uint16_t attach_port(const Adapter& adapter, unsigned side, const std::string& path) {
-  const std::string name = fmt::format("net_ib_selftest{}", side);
-  const std::string arguments = fmt::format(
-      "dev={},port={},pkey={},path={},id={},ip={}/15,group={}", adapter.device, adapter.port,
-      to_string(adapter.pkey), path, 254 + side, test_address(adapter, side), kTestGroup);
-  std::uint16_t id = 0;
-  if (rte_eal_hotplug_add("vdev", name.c_str(), arguments.c_str()) != 0 ||
-      rte_eth_dev_get_port_by_name(name.c_str(), &id) != 0) {
-    app::fail("net_ib refuses {}: see its message above", arguments);
-  }
-  return id;
-}
-
 struct Side {
   Side(const Settings& settings, const Adapter& adapter, unsigned side, std::string hca_path)
       : path{std::move(hca_path)},
-        port{attach_port(adapter, side, path),
+        device{adapter, side, fmt::format("path={},group={}", path, kTestGroup)},
+        port{device.port_id(),
              {.mtu = static_cast<std::uint16_t>(bytes_in(adapter.broadcast.mtu) - 4)}},
-        sender{
-            port,
-            {endpoints(adapter, side, test_address(adapter, 1 - side)), true, settings.patience}},
-        group_sender{port, {endpoints(adapter, side, kTestGroup), false}} {
+        sender{port,
+               {endpoints(port, adapter, side, test_address(adapter, 1 - side)), true,
+                settings.patience}},
+        group_sender{port, {endpoints(port, adapter, side, kTestGroup), false}} {
     port.require_link(settings.patience);
   }
 
-  [[nodiscard]] app::Endpoints endpoints(const Adapter& adapter, unsigned side,
-                                         const std::string& to) const {
-    const app::Ip destination = app::Ip::parse(to, "the peer");
-    return {port.mac(), app::default_mac_for(destination),
-            app::Ip::parse(test_address(adapter, side), "the source"), destination};
-  }
-
   std::string path;
+  TestDevice device;
   app::Port port;
   Sender sender;
   Sender group_sender;

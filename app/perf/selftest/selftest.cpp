@@ -19,6 +19,7 @@ void run_selftest(const Settings& settings, const app::Words& eal_arguments, Rep
     return Finding{kOk, fmt::format("{} lcore(s); speeds need 3 to mean much", rte_lcore_count())};
   });
   if (started) check_paths(settings, *adapter, findings, report);
+  if (started && findings.failures() == 0) measure_rates(settings, *adapter, findings);
   if (settings.json_path.empty() && settings.html_path.empty()) {
     fmt::print(report.console(), "For a report to attach to a bug, add --html or --json FILE.\n");
   }

@@ -9,7 +9,14 @@
 
 namespace ibpmd::driver {
 
-inline constexpr std::uint16_t kMaxQueues = 16;
+inline constexpr std::uint16_t kMaxQueues = 64;  // A set of them is a word.
+
+[[nodiscard]] constexpr std::uint64_t set_of_one(std::size_t member) noexcept {
+  return std::uint64_t{1} << member;
+}
+[[nodiscard]] constexpr std::uint64_t set_of_first(std::size_t count) noexcept {
+  return count == 64 ? ~std::uint64_t{0} : set_of_one(count) - 1;
+}
 
 // Written by one thread at a time, so that adding needs no atomic read-modify-write.
 class Counter {
@@ -43,6 +50,10 @@ enum class Stat : std::uint8_t {
   kRxQueueStopped,
   kRxFlushed,
   kRxControlOverflow,
+  kRxArrivals,
+  kRxCrossed,
+  kRxFlowDropped,
+  kRxPinsRenewed,
   kTxBadLength,
   kTxBadOffload,
   kTxExceptionRingFull,
@@ -54,7 +65,7 @@ enum class Stat : std::uint8_t {
   kCount,
 };
 
-// The counters of one writer: a queue, the poller or the service.
+// The counters of one writer: a queue, a receive QP or the service.
 struct alignas(RTE_CACHE_LINE_SIZE) Counters {
   Counter& operator[](Stat stat) noexcept { return stats[static_cast<std::size_t>(stat)]; }
   const Counter& operator[](Stat stat) const noexcept {

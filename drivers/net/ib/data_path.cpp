@@ -7,8 +7,6 @@
 namespace ibpmd::driver {
 namespace {
 
-// After this long without a poll, ARP replies would wait for an application that may never ask.
-constexpr std::chrono::milliseconds kPollerAbsence{10};
 // After this long without a burst, the service finds out whether a queue's last WQEs have
 // completed.
 constexpr std::chrono::milliseconds kSenderAbsence{100};
@@ -16,12 +14,20 @@ constexpr std::chrono::milliseconds kSenderAbsence{100};
 }  // namespace
 
 hca::QueuePlan plan_queues(const PortState& port) {
-  const RxBuffers& buffers = *port.queues.rx.front()->buffers;
   hca::QueuePlan plan;
   plan.single_qp = port.devargs.single_qp;
-  plan.receive_entries = buffers.entries();
-  plan.receive_sges = buffers.mbufs_per_entry() + 1;
-  plan.receive_memory = buffers.extents();
+  plan.may_compact_av = port.devargs.compact_av;
+  plan.may_omit_scratch = port.devargs.one_pointer;
+  std::map<std::uintptr_t, Extent> memory;
+  for (const auto& buffers : port.rx_buffers) {
+    plan.receive.push_back({buffers->entries(), buffers->mbufs_per_entry(),
+                            buffers->longest_completion() >= port.run.longest_completion});
+    for (const Extent& extent : buffers->extents()) {
+      Extent& known = memory.try_emplace(extent.start, extent).first->second;
+      known.size = std::max(known.size, extent.size);
+    }
+  }
+  for (const auto& [start, extent] : memory) plan.receive_memory.push_back(extent);
   for (const auto& queue : port.tx_queues()) plan.send_entries.push_back(queue->descriptors);
   return plan;
 }
@@ -31,17 +37,18 @@ DataPath::DataPath(PortState& port, CommandThread& commands, const hca::BuiltQue
     : port_{port},
       access_{built.access},
       pkey_{built.pkey},
-      receive_qpn_{built.receive.qpn},
+      compact_av_{built.compact_av},
+      scratch_{!built.receive.front().buffer.empty()},
       probe_token_{rte_get_tsc_cycles()},
-      resources_{std::make_shared<SendResources>(port, commands, access_)},
+      resources_{std::make_shared<SendResources>(port, commands, compact_av_)},
       no_mbufs_{port.node, 1} {
   for (const Region& region : built.receive_regions) resources_->regions().add_permanent(region);
 
   const auto make_tx_qp = [&](const hca::QueueView& view, Counters& counters, Counter& in_flight) {
     send_qpns_.push_back(view.qpn);
     return TxQp::make({access_, port.run.simd, port.run.no_chains, view, port.node, fast_path,
-                       resources_->addresses(), resources_->regions(), counters, in_flight,
-                       fault_});
+                       resources_->addresses(), resources_->steering(), resources_->regions(),
+                       counters, in_flight, fault_});
   };
   for (const auto& queue : port.tx_queues()) {
     tx_qps_.push_back(make_tx_qp(built.send[tx_qps_.size()], queue->counters, queue->in_flight));
@@ -52,21 +59,8 @@ DataPath::DataPath(PortState& port, CommandThread& commands, const hca::BuiltQue
   }
 
   // Last, because from here on only retire() gets the buffers back.
-  std::vector<RxRings*> rings;
-  for (const auto& queue : port.rx_queues()) rings.push_back(&queue->rings);
-  RxBuffers& buffers = *port.queues.rx.front()->buffers;
-  rx_qp_ = RxQp::make({access_, port.run.simd, built.receive, buffers, built.receive_regions,
-                       port.port_id, port.node, probe_token_, rings, port.rss,
-                       port.snapshot.counted.poller, fault_});
-  rx_qp_->set_runs_on_service(port.devargs.poller == PollerMode::kService);
-  port.poller_target.qp = rx_qp_.get();
+  receivers_ = std::make_unique<Receivers>(port, built, fast_path, probe_token_, fault_);
 
-  for (const auto& queue : port.rx_queues()) {
-    queue->qp = rx_qp_.get();
-    queue->framer =
-        Framer{{fast_path, queue->pool, queue->pool == buffers.pool() && buffers.is_uniform(),
-                port.port_id, port.run.no_chains, queue->counters}};
-  }
   for (std::size_t index = 0; index < tx_qps_.size(); ++index) {
     TxQueue& queue = *port.tx_queues()[index];
     queue.qp = tx_qps_[index].get();
@@ -76,9 +70,11 @@ DataPath::DataPath(PortState& port, CommandThread& commands, const hca::BuiltQue
 }
 
 void DataPath::open() noexcept {
-  if (port_.devargs.poller != PollerMode::kInline) port_.poller_target.gate.open();
+  for (Pollers::Target& target : std::span{port_.pollers.targets}.first(port_.run.rx_qps)) {
+    if (port_.devargs.poller != PollerMode::kInline) target.gate.open();
+  }
   for (const auto& queue : port_.rx_queues()) {
-    if (queue->rings.started) queue->gate.open();
+    if (queue->inbox.started) queue->gate.open();
   }
   for (const auto& queue : port_.tx_queues()) {
     if (queue->started) queue->gate.open();
@@ -86,7 +82,7 @@ void DataPath::open() noexcept {
 }
 
 void DataPath::close() noexcept {
-  port_.poller_target.gate.close();
+  for (Pollers::Target& target : port_.pollers.targets) target.gate.close();
   for (const auto& queue : port_.rx_queues()) queue->gate.close();
   for (const auto& queue : port_.tx_queues()) queue->gate.close();
   Gate::settle();
@@ -94,13 +90,14 @@ void DataPath::close() noexcept {
 
 bool DataPath::is_quiet() const noexcept {
   const auto is_empty = [](const auto& queue) { return queue->gate.is_empty(); };
-  return port_.poller_target.gate.is_empty() && std::ranges::all_of(port_.rx_queues(), is_empty) &&
+  return std::ranges::all_of(port_.pollers.targets, &Gate::is_empty, &Pollers::Target::gate) &&
+         std::ranges::all_of(port_.rx_queues(), is_empty) &&
          std::ranges::all_of(port_.tx_queues(), is_empty);
 }
 
 bool DataPath::drain(bool link_up) noexcept {
   if (fault_.get().kind != hca::CompletionFault::Kind::kNone) return true;
-  stand_in_for_poller();
+  receivers_->poll_all();
   const Duration now = port_.snapshot.link_time.load(std::memory_order_relaxed);
   bool drained = true;
   for (const auto& queue : port_.tx_queues()) {
@@ -115,8 +112,7 @@ bool DataPath::drain(bool link_up) noexcept {
 }
 
 void DataPath::retire() noexcept {
-  stand_in_for_poller();  // What has arrived is kept for the application.
-  rx_qp_->retire();
+  receivers_->retire();
   for (const auto& queue : port_.tx_queues()) {
     queue->qp->retire(queue->sent);
     queue->resume();
@@ -130,24 +126,11 @@ void DataPath::supervise_senders(Instant now, bool link_up) noexcept {
   }
 }
 
-void DataPath::supervise_poller(Instant now) noexcept {
-  const auto is_present = [&](Sighting& seen, RxQp::Role role) {
-    seen.update(rx_qp_->polls(role), now);
-    return now - seen.when < kPollerAbsence;
+bool DataPath::may_doze() noexcept {
+  const auto is_idle = [](const auto& queue) {
+    return queue->waiting == TxQueue::Waiting::kNothing && queue->exceptions.empty();
   };
-  const bool on_service = is_present(poller_polls_, RxQp::Role::kPoller);
-  const bool in_bursts = is_present(application_polls_, RxQp::Role::kApplication);
-  if (port_.devargs.poller == PollerMode::kAuto && rx_qp_->runs_on_service() != on_service) {
-    rx_qp_->set_runs_on_service(on_service);
-  }
-  if (!on_service && !in_bursts) stand_in_for_poller();
-}
-
-void DataPath::stand_in_for_poller() noexcept {
-  const std::uint32_t entries = port_.queues.rx.front()->buffers->entries();
-  for (std::uint32_t moved = 0, batch = 1; batch != 0 && moved < entries; moved += batch) {
-    batch = rx_qp_->poll(RxQp::Role::kStandIn);
-  }
+  return std::ranges::all_of(port_.tx_queues(), is_idle) && receivers_->arm();
 }
 
 // A queue that has made a call since the last step will do its work itself.
@@ -205,12 +188,6 @@ std::optional<TxQp::Progress> DataPath::control_progress() noexcept {
 std::uint64_t DataPath::mbufs_being_sent() const noexcept {
   std::uint64_t count = 0;
   for (const auto& qp : tx_qps_) count += qp->mbufs_held();
-  return count;
-}
-
-std::uint64_t DataPath::rx_bursts() const noexcept {
-  std::uint64_t count = rx_qp_->polls(RxQp::Role::kApplication);
-  for (const auto& queue : port_.rx_queues()) count += queue->ring_reads.get();
   return count;
 }
 

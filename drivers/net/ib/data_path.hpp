@@ -3,7 +3,7 @@
 
 #include "fabric/send_resources.hpp"
 #include "hca/adapter.hpp"
-#include "port_state.hpp"
+#include "receivers.hpp"
 
 namespace ibpmd::driver {
 
@@ -26,10 +26,10 @@ class DataPath {
   // Once quiet: the queues take over the mbufs, which the adapter may reach until it has let go.
   void retire() noexcept;
 
-  // Decides who polls, and polls if nobody has for a while.
-  void supervise_poller(Instant now) noexcept;
   // Does the work of send queues that have gone idle.
   void supervise_senders(Instant now, bool link_up) noexcept;
+  // Whether the service may sleep until it is woken, or an armed CQ has an event.
+  [[nodiscard]] bool may_doze() noexcept;
 
   // Copies a packet to the service's QP. False if that has no room just now. `frame_length` is 0
   // for the driver's own packets.
@@ -39,30 +39,18 @@ class DataPath {
   [[nodiscard]] std::optional<TxQp::Progress> control_progress() noexcept;
 
   [[nodiscard]] std::uint64_t mbufs_being_sent() const noexcept;
-  // Grows for as long as the application calls rx_burst.
-  [[nodiscard]] std::uint64_t rx_bursts() const noexcept;
   [[nodiscard]] hca::Access access() const noexcept { return access_; }
   [[nodiscard]] const std::optional<hca::PKeyEntry>& pkey() const noexcept { return pkey_; }
-  [[nodiscard]] Qpn receive_qpn() const noexcept { return receive_qpn_; }
+  [[nodiscard]] Qpn receive_qpn() const noexcept { return receivers_->qpns().front(); }
   [[nodiscard]] const std::vector<Qpn>& send_qpns() const noexcept { return send_qpns_; }
   [[nodiscard]] std::uint64_t probe_token() const noexcept { return probe_token_; }
   [[nodiscard]] std::optional<std::string> completion_error() const;
   [[nodiscard]] SendResources& resources() const noexcept { return *resources_; }
-  [[nodiscard]] RxQp& rx_qp() const noexcept { return *rx_qp_; }
+  [[nodiscard]] Receivers& receivers() const noexcept { return *receivers_; }
+  [[nodiscard]] bool has_compact_av() const noexcept { return compact_av_; }
+  [[nodiscard]] bool has_scratch() const noexcept { return scratch_; }
 
  private:
-  // When a count was last seen to change.
-  struct Sighting {
-    bool update(std::uint64_t count, Instant now) noexcept {
-      const bool changed = std::exchange(last, count) != count;
-      if (changed) when = now;
-      return changed;
-    }
-    std::uint64_t last = 0;
-    Instant when{};
-  };
-
-  void stand_in_for_poller() noexcept;
   void supervise_sender(TxQueue& queue, Sighting& seen, Instant now, bool link_up) noexcept;
   template <class Work>
   bool with_control_qp(const Work& work) noexcept;
@@ -70,7 +58,8 @@ class DataPath {
   PortState& port_;
   const hca::Access access_;
   const std::optional<hca::PKeyEntry> pkey_;
-  const Qpn receive_qpn_;
+  const bool compact_av_;
+  const bool scratch_;
   const std::uint64_t probe_token_;
   std::vector<Qpn> send_qpns_;
   hca::CompletionFault fault_;
@@ -79,10 +68,7 @@ class DataPath {
   std::unique_ptr<TxQp> control_qp_;           // Null if the service shares the one queue's.
   Counter control_in_flight_;
   SentMbufs no_mbufs_;  // The service sends only copies.
-  std::unique_ptr<RxQp> rx_qp_;
-
-  Sighting application_polls_;
-  Sighting poller_polls_;
+  std::unique_ptr<Receivers> receivers_;
   std::array<Sighting, kMaxQueues> tx_calls_;
 };
 

@@ -1,7 +1,9 @@
 #include "devargs.hpp"
 
+#include <fstream>
 #include <set>
 
+#include "counters.hpp"
 #include "ibpmd/ib/number_base.hpp"
 
 namespace ibpmd::driver {
@@ -75,6 +77,11 @@ std::optional<bool> read_flag_or_auto(const Argument& argument) {
   return std::nullopt;
 }
 
+bool read_auto_or_off(const Argument& argument) {
+  if (argument.value != "auto" && argument.value != "0") argument.reject("auto or 0");
+  return argument.value == "auto";
+}
+
 PollerMode read_poller(const Argument& argument) {
   if (argument.value == "service") return PollerMode::kService;
   if (argument.value == "inline") return PollerMode::kInline;
@@ -111,6 +118,14 @@ void read_single(const Argument& argument, Devargs& devargs) {
     devargs.poller = read_poller(argument);
   } else if (key == "single_qp") {
     devargs.single_qp = argument.flag();
+  } else if (key == "rx_qps") {
+    if (argument.value != "auto") devargs.rx_qps = argument.number(1, kMaxQueues);
+  } else if (key == "mtu") {
+    devargs.mtu = argument.number(68, 16000);
+  } else if (key == "compact_av") {
+    devargs.compact_av = read_auto_or_off(argument);
+  } else if (key == "one_pointer") {
+    devargs.one_pointer = read_auto_or_off(argument);
   } else if (key == "id") {
     devargs.ipoib.id = argument.number(0, 255);
   } else if (key == "leave_groups") {
@@ -128,6 +143,45 @@ void read_single(const Argument& argument, Devargs& devargs) {
   } else {
     fail(EINVAL, "unknown device argument '{}'; the known ones are {}", key, kDevargsSummary);
   }
+}
+
+std::string read_interface_attribute(const std::string& interface, std::string_view name) {
+  std::string word;
+  std::ifstream{fmt::format("/sys/class/net/{}/{}", interface, name)} >> word;
+  return word;
+}
+
+// The last eight of an IPoIB interface's 20 bytes of address are its port's GUID.
+bool resolve_interface(Devargs& devargs) {
+  const std::string interface = devargs.choice.device;
+  if (interface.empty() || interface.find('/') != std::string::npos) return false;
+  std::string address = read_interface_attribute(interface, "address");
+  if (address.empty()) return false;
+  std::erase(address, ':');
+  if (address.size() != 40) return false;
+  devargs.choice.guid = parse_guid("0x" + address.substr(24));
+  devargs.choice.device.clear();
+  const auto pkey = parse_number(read_interface_attribute(interface, "pkey"), 0xffff);
+  if (pkey && !devargs.pkey) devargs.pkey = PKey{static_cast<std::uint16_t>(*pkey)};
+  return true;
+}
+
+// A name with one colon ends in a port number, or else in a PCI device and function.
+void resolve_device(Devargs& devargs) {
+  hca::PortChoice& choice = devargs.choice;
+  const std::size_t colon = choice.device.find(':');
+  if (resolve_interface(devargs) || colon == std::string::npos ||
+      choice.device.find('.', colon) != std::string::npos)
+    return;
+  const std::string whole = choice.device;
+  const auto port = parse_number(whole.substr(colon + 1), 254);
+  if (!port || *port == 0 || colon == 0)
+    Argument{"dev", whole}.reject("a device and a port from 1 to 254, such as mlx5_0:1");
+  if (choice.port != 0 && choice.port != *port) {
+    fail(EINVAL, "dev={} and port={} name different ports: give one of them", whole, choice.port);
+  }
+  choice.port = *port;
+  choice.device.resize(colon);
 }
 
 }  // namespace
@@ -149,6 +203,9 @@ Devargs parse_devargs(std::string_view text) {
            argument.key);
     }
   }
+  if (devargs.single_qp && devargs.rx_qps > 1)
+    fail(EINVAL, "single_qp=1 allows one QP: leave rx_qps= out");
+  resolve_device(devargs);
   return devargs;
 }
 

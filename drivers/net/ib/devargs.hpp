@@ -15,6 +15,10 @@ namespace ibpmd::driver {
 enum class PollerMode : std::uint8_t { kAuto, kService, kInline };
 
 struct Devargs {
+  [[nodiscard]] std::uint16_t rx_qps_for(std::uint16_t queues) const noexcept {
+    return single_qp ? 1 : std::min(rx_qps.value_or(queues), queues);
+  }
+
   hca::PortChoice choice;
   std::optional<PKey> pkey;
   ipoib::Config ipoib;  // Without the GUID and the P_Key, which come from the port.
@@ -22,6 +26,10 @@ struct Devargs {
   std::optional<bool> relaxed_ordering;  // Nothing for auto.
   PollerMode poller = PollerMode::kAuto;
   bool single_qp = false;
+  std::optional<std::uint16_t> rx_qps;  // Nothing for one for each queue.
+  std::optional<std::uint16_t> mtu;     // Nothing for the link's.
+  bool compact_av = true;               // These two: if the self-check proves them.
+  bool one_pointer = true;
   std::optional<bool> leave_groups;  // Nothing for when it is safe.
   bool traps = false;
   Duration command_deadline = std::chrono::seconds{2};
@@ -31,10 +39,12 @@ struct Devargs {
 };
 
 inline constexpr char kDevargsSummary[] =
-    "dev=<name|guid> port=<number> pkey=<key> ip=<address/length> gw=<address> group=<address> "
+    "dev=<name[:port]|guid|pci|interface> port=<number> pkey=<key> ip=<address/length> "
+    "gw=<address> group=<address> "
     "path=<auto|direct|verbs> poller=<auto|service|inline> single_qp=<0|1> id=<0-255> "
     "leave_groups=<auto|0|1> traps=<0|1> command_ms=<ms> watchdog_ms=<ms> removal_ms=<ms> "
-    "reset_limit=<number> relaxed_ordering=<auto|0|1>";
+    "reset_limit=<number> relaxed_ordering=<auto|0|1> rx_qps=<auto|1-64> mtu=<bytes> "
+    "compact_av=<auto|0> one_pointer=<auto|0>";
 
 // These throw a Failure that names the argument and what it takes.
 [[nodiscard]] Devargs parse_devargs(std::string_view text);

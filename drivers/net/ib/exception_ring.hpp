@@ -32,7 +32,8 @@ class ExceptionRing {
     [[nodiscard]] ByteView view() const noexcept { return {bytes.data(), length}; }
   };
 
-  explicit ExceptionRing(int node) : ring_{make_ring(node, kCell, kCells)} {}
+  explicit ExceptionRing(int node, unsigned kibibytes = 256)
+      : ring_{make_ring(node, kCell, kibibytes * 1024 / kCell - 1)} {}
 
   // False when it is full.
   [[nodiscard]] bool push(const Record& record) noexcept;
@@ -41,7 +42,6 @@ class ExceptionRing {
   [[nodiscard]] bool empty() const noexcept { return entries_in(*ring_) == 0; }
 
  private:
-  static constexpr unsigned kCells = 4095;
   static_assert(sizeof(Record) % kCell == 0);
 
   SpscRing ring_;

@@ -28,7 +28,10 @@ rte_pmd_ib_info inspect(Port& port) {
     info.pkey = raw(lifecycle.network().interface().config().pkey);
     if (const DataPath* path = lifecycle.data_path()) {
       info.qpn = raw(path->receive_qpn());
-      info.poller_on_service = path->rx_qp().runs_on_service();
+      info.poller_on_service = path->receivers().first().runs_on_service();
+      info.rx_qps = path->receivers().qpns().size();
+      info.compact_av = path->has_compact_av();
+      info.one_pointer = !path->has_scratch();
       if (path->pkey()) {
         info.pkey = raw(path->pkey()->key);
         info.path =
@@ -74,6 +77,9 @@ std::vector<Fact> facts_about(const rte_pmd_ib_info& info) {
   text("link_down_fix", cause_end == std::string::npos ? "" : reason.substr(cause_end + 2));
   text("path", std::array{"none", "direct", "verbs"}.at(info.path));
   text("poller", info.poller_on_service != 0 ? "service" : "inline");
+  number("rx_qps", info.rx_qps);
+  number("compact_av", info.compact_av);
+  number("one_pointer", info.one_pointer);
   text("mad", info.mad_on_service != 0 ? "service" : "thread");
   text("state", rte_pmd_ib_state_name(info.state));
   number("resets", info.resets);

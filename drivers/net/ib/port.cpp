@@ -3,6 +3,7 @@
 #include <sys/eventfd.h>
 
 #include "control/notifier.hpp"
+#include "ibpmd/mad/sa.hpp"
 #include "log.hpp"
 
 namespace ibpmd::driver {
@@ -19,6 +20,8 @@ constexpr Duration kStopMargin = 400ms;
 constexpr Duration kRequestLimit = 10min;
 // How long the MAD service may be silent before the control thread does its work.
 constexpr Duration kServiceAbsence = 10ms;
+// After the alarm has rung. So busy queues make a system call for it only this often.
+constexpr Duration kWakefulness = 5ms;
 // A control thread that wakes this late may be kept from its CPU by a real-time lcore.
 constexpr Duration kStarvation = 20ms;
 constexpr Duration kPriorityCheckInterval = 500ms;
@@ -54,11 +57,13 @@ Port::Port(rte_eth_dev& ethdev, Devargs devargs)
     : services_{Services::for_port(ethdev.data->name)},
       control_{services_.control_lock()},
       state_{ethdev.data->name, ethdev.data->port_id, std::move(devargs), new_snapshot_in(ethdev),
-             services_.poller_target()},
+             services_.pollers()},
       lifecycle_{state_},
       board_{ethdev, state_},
+      alarm_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)},
       closing_{eventfd(0, EFD_CLOEXEC)} {
-  if (!closing_) fail(errno, "cannot create an eventfd: {}", errno_text(errno));
+  if (!alarm_ || !closing_) fail(errno, "cannot create an eventfd: {}", errno_text(errno));
+  state_.snapshot.alarm.set_eventfd(alarm_.get());
 }
 
 std::shared_ptr<Port> Port::probe(rte_eth_dev& ethdev, Devargs devargs) {
@@ -68,6 +73,7 @@ std::shared_ptr<Port> Port::probe(rte_eth_dev& ethdev, Devargs devargs) {
     Lock lock{port->control_};
     port->lifecycle_.begin_request();
     port->drive_request(lock, [&] { return port->lifecycle_.is_open(); });
+    port->learn_mtu(lock);
     port->probed_ = true;
     port->step();
     port->begin_background_work();
@@ -84,7 +90,23 @@ std::shared_ptr<Port> Port::find(std::uint16_t port_id) noexcept {
   return port_id < RTE_MAX_ETHPORTS ? port_table().ports[port_id] : nullptr;
 }
 
-void Port::start(const RunConfig& config, std::uint16_t mtu) {
+// Programs read max_mtu before they start the port, which is when it joins the group.
+void Port::learn_mtu(Lock& lock) {
+  if (!lifecycle_.device().status.active()) return;
+  mad::McMemberRecord group{};
+  group.mgid = ipoib::broadcast_mgid(lifecycle_.network().interface().config().pkey);
+  mad::Engine& engine = lifecycle_.network().engine();
+  bool answered = false;
+  const mad::RequestId id = engine.submit(mad::sa::get(group, mad::McMemberRecord::kMgid),
+                                          [&](const mad::Reply<mad::McMemberRecord>& reply) {
+                                            if (reply)
+                                              board_.set_link_mtu(ipoib::ip_mtu(reply->mtu));
+                                            answered = true;
+                                          });
+  if (!drive(lock, kJoinPatience, [&] { return answered; })) engine.cancel(id);
+}
+
+void Port::start(const RunConfig& config) {
   Lock lock = lock_open_port();
   bring_to_rest(lock);
   if (!lifecycle_.is_at_rest() || lifecycle_.is_wedged()) throw Failure{lifecycle_.wedge_error()};
@@ -98,17 +120,11 @@ void Port::start(const RunConfig& config, std::uint16_t mtu) {
       return !lifecycle_.is_running() || !lifecycle_.data_path()->pkey() ||
              lifecycle_.broadcast_group();
     });
-    const auto group = lifecycle_.broadcast_group();
-    if (group && mtu > ipoib::ip_mtu(group->path.mtu)) {
-      fail(EINVAL,
-           "an MTU of {} is over {}, the limit of the partition's broadcast group: lower it, or "
-           "raise the partition's mtu in the subnet manager",
-           mtu, ipoib::ip_mtu(group->path.mtu));
-    }
   } catch (...) {
     bring_to_rest(lock);
     throw;
   }
+  if (state_.devargs.poller == PollerMode::kService && config.rx_qps > 1) services_.spread_poller();
   board_.explain_link(lifecycle_);
 }
 
@@ -216,6 +232,7 @@ Lifecycle::Wakers Port::step() noexcept {
   const Lifecycle::Wakers wakers = lifecycle_.step(Clock::now());
   if (probed_) board_.update(lifecycle_, Clock::now());
   release_events(state_.port_id);
+  state_.snapshot.alarm.wake_if_dozing();  // What the control thread waits for may have changed.
   return wakers;
 }
 
@@ -249,7 +266,9 @@ void Port::begin_background_work() {
 
 void Port::stand_in_for_service() {
   std::uint64_t steps_seen = services_.mad_steps();
-  std::array<pollfd, 4> fds{{{closing_.get(), POLLIN, 0}}};
+  std::array<pollfd, 6> fds{{{closing_.get(), POLLIN, 0}, {alarm_.get(), POLLIN, 0}}};
+  Alarm& alarm = state_.snapshot.alarm;
+  Instant awake_until{};
   Instant due{};
   Instant next_priority_check{};
   while (fds[0].revents == 0) {
@@ -270,11 +289,19 @@ void Port::stand_in_for_service() {
       continue;
     }
     Lock lock{control_};
+    if (eventfd_t rings = 0; fds[1].revents != 0 && eventfd_read(alarm_.get(), &rings) == 0) {
+      awake_until = Clock::now() + kWakefulness;
+    }
     const Lifecycle::Wakers wakers = step();
+    bool dozes = Clock::now() >= awake_until;
+    if (dozes) alarm.doze();
+    dozes = dozes && lifecycle_.may_doze();
+    if (!dozes) alarm.rise();
     lock.unlock();
-    std::ranges::copy(wakers.fds, fds.begin() + 1);
-    due = std::max(wakers.deadline, Clock::now());
+    std::ranges::copy(wakers.fds, fds.begin() + 2);
+    due = std::max(dozes ? wakers.deadline_if_dozing : wakers.deadline, Clock::now());
     wait_for(fds, due);
+    alarm.rise();
   }
 }
 

@@ -22,7 +22,7 @@ class Port {
   Port(rte_eth_dev& ethdev, Devargs devargs);
 
   // Returns with the link up, unless the fabric does not allow that within a moment.
-  void start(const RunConfig& config, std::uint16_t mtu);
+  void start(const RunConfig& config);
   void stop();
   void reset();
   void set_link(bool up);
@@ -59,6 +59,7 @@ class Port {
   void drive_request(Lock& lock, const std::function<bool()>& done);
   void bring_to_rest(Lock& lock);
   void leave_groups(Lock& lock);
+  void learn_mtu(Lock& lock);
   void begin_background_work();
   void stand_in_for_service();
 
@@ -71,6 +72,7 @@ class Port {
   bool closed_ = false;
 
   std::atomic<bool> mad_on_service_{false};
+  Fd alarm_;
   Fd closing_;  // Readable once the control thread should end.
   std::optional<ControlThread> control_thread_;
 };

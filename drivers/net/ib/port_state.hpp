@@ -5,6 +5,7 @@
 #include <string>
 
 #include "devargs.hpp"
+#include "ibpmd/base/fd.hpp"
 #include "memory/quarantine.hpp"
 #include "rx/queue.hpp"
 #include "snapshot.hpp"
@@ -16,7 +17,11 @@ namespace ibpmd::driver {
 struct RunConfig {
   std::uint16_t rx_queues = 0;
   std::uint16_t tx_queues = 0;
-  unsigned mbufs_per_entry = 1;
+  std::uint16_t rx_qps = 1;
+  std::uint32_t longest_completion = 0;  // By the port's greatest MTU.
+  bool scatter = false;
+  bool loopback = false;
+  int timestamp_offset = -1;  // Of the mbuf's field, if receive timestamps are on.
   Simd simd = Simd::kPortable;
   // MBUF_FAST_FREE without MULTI_SEGS: a promise that no mbuf to be sent has a `next`.
   bool no_chains = false;
@@ -24,10 +29,16 @@ struct RunConfig {
   bool removal_event = false;
 };
 
-// How the poller's service reaches the QP. It outlives the port, as the service does.
-struct PollerTarget {
-  Gate gate;
-  RxQp* qp = nullptr;  // Changes only while the gate is closed.
+// How the poller's service reaches the QPs. It outlives the port, as the service does.
+struct Pollers {
+  struct alignas(RTE_CACHE_LINE_SIZE) Target {
+    TryLock turn;  // A gate is for one thread at a time.
+    Gate gate;
+    RxQp* qp = nullptr;  // Changes only while the gate is closed.
+  };
+
+  std::array<Target, kMaxQueues> targets;
+  std::atomic<unsigned> count{0};
 };
 
 struct Queues {
@@ -46,7 +57,7 @@ struct PortState {
 
   // These two use the pools, so they run on the application's thread, while there are no QPs.
 
-  // Takes the receive QP's buffers. Throws if the pool is too small.
+  // Takes the receive QPs' buffers, and lays the lanes. Throws if a pool is too small.
   void begin_run(const RunConfig& config);
   // Counts and drops the packets in the queues. Their mbufs return to the pools, with any in
   // quarantine; or go into quarantine, while the adapter may reach them.
@@ -59,11 +70,15 @@ struct PortState {
   std::uint16_t port_id;
   Devargs devargs;
   Snapshot& snapshot;
-  PollerTarget& poller_target;
+  Pollers& pollers;
   int node = SOCKET_ID_ANY;
   RunConfig run{};
   Queues queues{};
+  std::vector<std::unique_ptr<RxBuffers>> rx_buffers{};  // For each QP, from start to stop.
   Rss rss{};
+  std::uint64_t rss_changes = 0;
+  FlowTable flows{};
+  std::vector<Fd> interrupts{};  // An eventfd for each receive queue, if they are configured.
   std::unique_ptr<Quarantine> quarantine{};  // After a stop that the adapter did not answer.
 };
 

@@ -42,7 +42,7 @@ struct rte_pmd_ib_info {
   char device[RTE_PMD_IB_NAME_SIZE];
   uint64_t port_guid;
   uint8_t gid[16];
-  uint32_t qpn; /* The receive QP, which peers address. 0 while there is none. */
+  uint32_t qpn; /* The first receive QP, which broadcasts name. 0 while there is none. */
   uint32_t qkey;
   uint16_t lid;
   uint16_t sm_lid;
@@ -58,7 +58,11 @@ struct rte_pmd_ib_info {
   uint64_t resets;
   char link_down_reason[RTE_PMD_IB_TEXT_SIZE];                /* Empty while the link is up. */
   char reset_causes[RTE_PMD_IB_CAUSES][RTE_PMD_IB_TEXT_SIZE]; /* Newest first; unused are empty. */
-  uint64_t reserved[16];
+  uint16_t rx_qps;     /* These three are 0 while there are no QPs. */
+  uint8_t compact_av;  /* 1 if a send without a GRH takes one 64-byte block. */
+  uint8_t one_pointer; /* 1 if a receive WQE points to no scratch buffer. */
+  uint32_t spare;
+  uint64_t reserved[15];
 };
 
 struct rte_pmd_ib_ip {

@@ -2,12 +2,20 @@
 // whatever the adapter does. Secondary processes map it: no vtable, and no pointer to the heap.
 #pragma once
 
+#include "alarm.hpp"
 #include "counters.hpp"
 #include "ibpmd/base/time.hpp"
 
 namespace ibpmd::driver {
 
-enum class Gauge : std::uint8_t { kMbufsHeld, kMbufsQuarantined, kWedged, kNeighbours, kCount };
+enum class Gauge : std::uint8_t {
+  kMbufsHeld,
+  kMbufsQuarantined,
+  kWedged,
+  kNeighbours,
+  kRxQps,
+  kCount
+};
 
 struct Snapshot {
   static constexpr std::size_t kMaxMadCounters = 48;
@@ -15,7 +23,7 @@ struct Snapshot {
   struct Totals {
     std::array<Counters, kMaxQueues> rx;
     std::array<Counters, kMaxQueues> tx;
-    Counters poller;
+    std::array<Counters, kMaxQueues> rx_qps;
     Counters service;
     std::array<Counter, kMaxMadCounters> mad;
   };
@@ -32,7 +40,10 @@ struct Snapshot {
   std::atomic<Duration> link_time;
   std::atomic<bool> link_given_up;  // It has been down so long that sends are taken and dropped.
 
-  std::atomic<std::uint16_t> max_mtu;
+  alignas(RTE_CACHE_LINE_SIZE) Alarm alarm;
+
+  std::atomic<std::uint16_t> max_mtu;   // What the application may ask for.
+  std::atomic<std::uint16_t> link_mtu;  // What the link carries, as far as is known.
   std::atomic<std::uint32_t> link_mbps;
   std::uint16_t max_tx_queues;
   std::array<char, 64> firmware;

@@ -57,12 +57,14 @@ void Claims::set_mac(Mac mac) {
   update_receiver();
 }
 
-void Claims::set_promiscuous(bool on) {
-  promiscuous_ = on;
+void Claims::take_other_macs(bool on) {
+  takes_other_macs_ = on;
   update_receiver();
 }
 
-void Claims::update_receiver() { context_.fast->set_receiver(mac_, promiscuous_ && has_stations_); }
+void Claims::update_receiver() {
+  context_.fast->set_receiver(mac_, takes_other_macs_ && has_stations_);
+}
 
 void Claims::note_station(Mac mac) {
   has_stations_ |= mac != mac_;
@@ -228,31 +230,32 @@ void Claims::announce_all() {
 }
 
 // `to` matters only for IPv6.
-Bytes Claims::announcement(const IpAddress& address, const IpAddress& to) const {
-  const LinkAddress own = context_.own_address();
+Bytes Claims::announcement(const IpAddress& address, const IpAddress& to,
+                           const LinkAddress& own) const {
   if (address.is_ipv4()) {
-    const auto arp = IpoibArp{ArpOperation::request, own, address, {}, address}.to_bytes();
-    return {arp.begin(), arp.end()};
+    return context_.with_steering(IpoibArp{ArpOperation::request, own, address, {}, address});
   }
   const std::uint8_t flags = kNdOverride | (held_.at(address).router ? kNdRouter : 0);
-  return make_nd(NdType::advertisement, flags, address, to, address, own);
+  return context_.with_steering(make_nd(NdType::advertisement, flags, address, to, address, own));
 }
 
 void Claims::announce(const IpAddress& address) {
   if (const Claim* const claim = find(address); claim && is_live(*claim)) {
     const IpAddress everyone = address.is_ipv4() ? address : all_nodes(Family::ipv6);
-    groups_.send(everyone, {announcement_type(address), announcement(address, everyone), true});
+    groups_.send(everyone, {announcement_type(address),
+                            announcement(address, everyone, context_.own_address()), true});
   } else if (address.is_unspecified()) {
     // With no address to announce, a probe still tells peers where to send their replies.
     const std::optional<IpAddress> target = neighbours_.any_wanted_ipv4();
     if (!target) return;
-    const auto arp =
-        IpoibArp{ArpOperation::request, context_.own_address(), address, {}, *target}.to_bytes();
+    const Bytes arp = context_.with_steering(
+        IpoibArp{ArpOperation::request, context_.own_address(), address, {}, *target});
     groups_.send(address, {EtherType::arp, arp, true});
   }
 }
 
-void Claims::announce_to(const IpAddress& neighbour, Route route, const IpAddress& except) {
+void Claims::announce_to(const IpAddress& neighbour, Route route, const LinkAddress& own,
+                         const IpAddress& except) {
   auto first = held_.lower_bound(neighbour);
   auto last = first;
   for (unsigned count = 0; count < kNearClaims; ++count) {
@@ -262,7 +265,7 @@ void Claims::announce_to(const IpAddress& neighbour, Route route, const IpAddres
   for (; first != last; ++first) {
     const auto& [address, claim] = *first;
     if (address == except || address.family() != neighbour.family() || !is_live(claim)) continue;
-    const Bytes packet = announcement(address, neighbour);
+    const Bytes packet = announcement(address, neighbour, own);
     if (!context_.transmit({announcement_type(address), packet, true}, route, context_.link_mtu)) {
       return;
     }

@@ -15,7 +15,7 @@ class Claims {
 
   [[nodiscard]] Mac mac() const noexcept { return mac_; }
   void set_mac(Mac mac);
-  void set_promiscuous(bool on);
+  void take_other_macs(bool on);
   // Call when the link has come up or gone down.
   void on_link_change();
   // Catches up with what other ports have done.
@@ -42,7 +42,8 @@ class Claims {
 
   void announce_all();
   // Tells one neighbour of the claims nearest to its address, other than `except`.
-  void announce_to(const IpAddress& neighbour, Route route, const IpAddress& except);
+  void announce_to(const IpAddress& neighbour, Route route, const LinkAddress& own,
+                   const IpAddress& except);
   [[nodiscard]] Instant poll();
   [[nodiscard]] std::vector<ClaimInfo> list() const;
 
@@ -53,7 +54,8 @@ class Claims {
   void update_receiver();
   void start_announcing(const IpAddress& address);
   void announce(const IpAddress& address);
-  [[nodiscard]] Bytes announcement(const IpAddress& address, const IpAddress& to) const;
+  [[nodiscard]] Bytes announcement(const IpAddress& address, const IpAddress& to,
+                                   const LinkAddress& own) const;
   [[nodiscard]] bool is_live(const Claim& claim) const;
   [[nodiscard]] std::optional<IpAddress> nearest(const IpAddress& target) const;
 
@@ -66,7 +68,7 @@ class Claims {
   std::map<IpAddress, Claim> held_;
   Instant sending_noted_;
   Instant poll_noted_;
-  bool promiscuous_ = false;
+  bool takes_other_macs_ = false;
   bool has_stations_ = false;  // Other MACs than ours are behind the port.
   std::map<IpAddress, unsigned> announcements_sent_;
   Timers<IpAddress> announcements_due_;

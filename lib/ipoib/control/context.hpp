@@ -3,12 +3,15 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 #include <optional>
 
 #include "ibpmd/base/backoff.hpp"
 #include "ibpmd/ipoib/fast/tables.hpp"
 #include "ibpmd/ipoib/partition.hpp"
+#include "ibpmd/ipoib/wire/arp.hpp"
+#include "ibpmd/ipoib/wire/nd.hpp"
 
 namespace ibpmd::ipoib {
 
@@ -41,7 +44,30 @@ struct Context {
 
   [[nodiscard]] RequestId new_request() noexcept { return RequestId{++requests}; }
   [[nodiscard]] bool is_up() const noexcept { return link_mtu != 0; }
-  [[nodiscard]] LinkAddress own_address() const { return {attachment.receive_qpn, attachment.gid}; }
+  // With the receive QP of that pin. Broadcasts carry the first.
+  [[nodiscard]] LinkAddress own_address(unsigned pin = 0) const {
+    return {steering ? steering->qpns[pin % steering->qpns.size()] : attachment.receive_qpn,
+            attachment.gid};
+  }
+  [[nodiscard]] bool is_own_address(const LinkAddress& address) const {
+    return address == own_address() || (steering && address.gid == attachment.gid &&
+                                        std::ranges::count(steering->qpns, address.qpn) != 0);
+  }
+
+  // Whatever carries our link address carries our steering too, where the link has room for it.
+  [[nodiscard]] Bytes with_steering(const IpoibArp& arp) const {
+    const auto fixed = arp.to_bytes();
+    Bytes packet = steering ? steering->to_bytes() : Bytes{};
+    if (fixed.size() + packet.size() > link_mtu) packet.clear();
+    packet.resize(fixed.size() + packet.size());
+    std::shift_right(packet.begin(), packet.end(), fixed.size());
+    store(packet.data(), fixed);
+    return packet;
+  }
+  [[nodiscard]] Bytes with_steering(Bytes nd) const {
+    if (steering) add_steering_option(nd, steering->to_bytes(), link_mtu);
+    return nd;
+  }
 
   void drop(const Datagram& datagram, Drop reason) {
     if (datagram.waiter) {
@@ -86,7 +112,9 @@ struct Context {
   Instant now;
   Duration ran{};         // Without the time in which the process was paused.
   Attachment attachment;  // The latest, also after a detach.
+  std::optional<Steering> steering;
   bool attached = false;
+  bool loops_back = false;
   std::uint32_t link_mtu = 0;      // Zero while the link is down.
   bool congested = false;          // A send was refused since this poll began.
   bool sa_away = false;            // The last request to end had no answer.

@@ -97,13 +97,14 @@ std::optional<Drop> Translator::send_arp(Header header, ByteView payload) {
 
   IpAddress next_hop = arp->target;
   Neighbour* const neighbour = unicast ? look_up(header.destination, next_hop) : nullptr;
-  IpoibArp out{arp->operation, context_.own_address(), arp->sender, {}, arp->target};
+  IpoibArp out{
+      arp->operation, neighbours_.own_address_for(neighbour), arp->sender, {}, arp->target};
   if (!arp->is_request()) {
     if (neighbour) out.target_hardware = neighbour->link_address();
     if (!unicast && arp->sender == arp->target) out.target_hardware = out.sender_hardware;
     if (!objection) note_answer(neighbour, Family::ipv4, station);
   }
-  const auto bytes = out.to_bytes();
+  const Bytes bytes = context_.with_steering(out);
   const Datagram datagram{EtherType::arp, bytes};
   if (unicast && (neighbour || next_hop.is_unicast()))
     return send_to(neighbour, next_hop, datagram);
@@ -119,6 +120,8 @@ std::optional<Drop> Translator::send_nd(Header header, const IpPacket& packet) {
   const IpAddress& subject = message->subject;
   const Mac station = message->mac().value_or(header.source);
 
+  IpAddress next_hop = packet.destination();
+  const bool to_group = is_multicast(header.destination) || next_hop.is_multicast();
   std::optional<LinkAddress> link_address = context_.own_address();
   if (type == NdType::redirect) {
     const Neighbour* const target = neighbours_.find(subject);
@@ -143,15 +146,17 @@ std::optional<Drop> Translator::send_nd(Header header, const IpPacket& packet) {
     }
   }
 
-  const Bytes bytes = nd_to_infiniband(*message, link_address);
+  Neighbour* const neighbour = to_group ? nullptr : look_up(header.destination, next_hop);
+  const bool is_about_us = type != NdType::redirect && message->option_at != 0;
+  if (is_about_us) link_address = neighbours_.own_address_for(neighbour);
+  Bytes bytes = nd_to_infiniband(*message, link_address);
+  if (is_about_us) bytes = context_.with_steering(std::move(bytes));
   const Datagram datagram{EtherType::ipv6, bytes};
-  IpAddress next_hop = packet.destination();
-  if (is_multicast(header.destination) || next_hop.is_multicast()) {
+  if (to_group) {
     if (type == NdType::solicitation) groups_.recheck(next_hop);
     groups_.send(next_hop, datagram);
     return std::nullopt;
   }
-  Neighbour* const neighbour = look_up(header.destination, next_hop);
   if (type == NdType::advertisement) note_answer(neighbour, Family::ipv6, station);
   return send_to(neighbour, next_hop, datagram);
 }

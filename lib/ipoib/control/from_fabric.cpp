@@ -41,25 +41,26 @@ bool Translator::is_answered(const IpAddress& address) const {
 void Translator::on_arp(ByteView payload, Lid slid) {
   const auto arp = IpoibArp::parse(payload);
   if (!arp || !is_peer(arp->sender_hardware)) return;
-  const LinkAddress& peer = arp->sender_hardware;
-  const LinkAddress own = context_.own_address();
+  const Sender sender{arp->sender_hardware, payload.subspan(IpoibArp::kSize)};
+  const LinkAddress& peer = sender.address;
+  const bool is_for_us = context_.is_own_address(arp->target_hardware);
   if (arp->sender == arp->target) note_announcement(arp->sender, peer);
   const bool is_probe = arp->sender.is_unspecified();
   if (is_probe) {
-    neighbours_.learn_stranger(peer, slid);
+    neighbours_.learn_stranger(sender, slid);
   } else {
-    const bool objection =
-        !arp->is_request() && arp->sender == arp->target && arp->target_hardware == own;
+    const bool objection = !arp->is_request() && arp->sender == arp->target && is_for_us;
     if (!claims_.yield(arp->sender, peer, !objection)) return;
-    neighbours_.learn(arp->sender, peer, slid);
-    if (arp->target_hardware == own) neighbours_.note_acknowledged(arp->sender);
+    neighbours_.learn(arp->sender, sender, slid);
+    if (is_for_us) neighbours_.note_acknowledged(arp->sender);
   }
   if (!arp->is_request() || !is_answered(arp->target)) return;
 
-  const auto reply = IpoibArp{ArpOperation::reply, own, arp->target, peer, arp->sender}.to_bytes();
-  const Datagram datagram{EtherType::arp, reply, true};
   Neighbour* const asker = is_probe ? neighbours_.find(stranger_mac(context_.config.pkey, slid))
                                     : neighbours_.find(arp->sender);
+  const Bytes reply = context_.with_steering(IpoibArp{
+      ArpOperation::reply, neighbours_.own_address_for(asker), arp->target, peer, arp->sender});
+  const Datagram datagram{EtherType::arp, reply, true};
   if (asker) {
     neighbours_.send(*asker, datagram);
   } else {
@@ -69,8 +70,10 @@ void Translator::on_arp(ByteView payload, Lid slid) {
 
 void Translator::on_nd(const NdMessage& message, Lid slid) {
   const IpAddress& subject = message.subject;
-  const auto link_address = message.link_address();
+  auto link_address = message.link_address();
   if (link_address && !is_peer(*link_address)) return;
+  const Sender sender{link_address.value_or(LinkAddress{}), message.steering};
+  if (link_address) link_address = sender.address;
   const bool is_advertisement = message.type == NdType::advertisement;
   if (is_advertisement && (message.flags & kNdSolicited) == 0)
     note_announcement(subject, link_address);
@@ -84,7 +87,7 @@ void Translator::on_nd(const NdMessage& message, Lid slid) {
       return;
     }
     if (overrides || !heard_before || known->link_address() == *link_address) {
-      neighbours_.learn(subject, *link_address, is_hearsay ? Lid{} : slid);
+      neighbours_.learn(subject, sender, is_hearsay ? Lid{} : slid);
     }
   } else if (heard_before && (message.flags & kNdSolicited) != 0) {
     neighbours_.confirm(*known, slid);
@@ -97,8 +100,9 @@ void Translator::on_nd(const NdMessage& message, Lid slid) {
   const IpAddress destination = probing ? all_nodes(Family::ipv6) : subject;
   const std::uint8_t flags = kNdOverride | (probing ? 0 : kNdSolicited) |
                              (claims_.find(message.target)->router ? kNdRouter : 0);
-  const Bytes reply = make_nd(NdType::advertisement, flags, message.target, destination,
-                              message.target, context_.own_address());
+  const Bytes reply = context_.with_steering(
+      make_nd(NdType::advertisement, flags, message.target, destination, message.target,
+              neighbours_.own_address_for(neighbours_.find(destination))));
   const Datagram datagram{EtherType::ipv6, reply, true};
   if (probing) {
     groups_.send(destination, datagram);
@@ -108,27 +112,28 @@ void Translator::on_nd(const NdMessage& message, Lid slid) {
 }
 
 void Translator::solicit(const Neighbours::Solicitation& solicitation) {
-  const auto& [target, route, attempt, announces] = solicitation;
-  const LinkAddress own = context_.own_address();
-  const IpAddress source = claims_.source_for(target, attempt);
-  // These arrive first, so its answer shows that it has read them too.
-  if (announces && route) claims_.announce_to(target, *route, source);
-  IpAddress group = target;
-  Bytes packet;
-  if (target.is_ipv4()) {
-    const auto arp = IpoibArp{ArpOperation::request, own, source, {}, target}.to_bytes();
-    packet.assign(arp.begin(), arp.end());
-  } else {
-    group = solicited_node(target);
-    packet = make_nd(NdType::solicitation, 0, source, route ? target : group, target, own);
-    if (!route) groups_.recheck(group);
+  const IpAddress& target = solicitation.target;
+  const IpAddress source = claims_.source_for(target, solicitation.attempt);
+  const EtherType type = target.is_ipv4() ? EtherType::arp : EtherType::ipv6;
+  const auto request = [&](const LinkAddress& own, const IpAddress& to) {
+    return target.is_ipv4()
+               ? context_.with_steering(IpoibArp{ArpOperation::request, own, source, {}, target})
+               : context_.with_steering(make_nd(NdType::solicitation, 0, source, to, target, own));
+  };
+  if (const std::optional<Route>& route = solicitation.route) {
+    const LinkAddress own = neighbours_.own_address_for(neighbours_.find(target));
+    // These arrive first, so its answer shows that it has read them too.
+    if (solicitation.announces) claims_.announce_to(target, *route, own, source);
+    if (context_.transmit({type, request(own, target), true}, *route, context_.link_mtu)) return;
+  }
+  IpAddress group = target.is_ipv4() ? target : solicited_node(target);
+  const Bytes packet = request(context_.own_address(), group);
+  if (!target.is_ipv4()) {
+    groups_.recheck(group);
     // Silence may only mean that the subnet has run out of groups.
-    if (attempt >= 2) group = all_nodes(Family::ipv6);
+    if (solicitation.attempt >= 2) group = all_nodes(Family::ipv6);
   }
-  const Datagram datagram{target.is_ipv4() ? EtherType::arp : EtherType::ipv6, packet, true};
-  if (!route || !context_.transmit(datagram, *route, context_.link_mtu)) {
-    groups_.send(group, datagram);
-  }
+  groups_.send(group, {type, packet, true});
 }
 
 }  // namespace ibpmd::ipoib

@@ -48,7 +48,10 @@ struct Interface::Parts {
     }
   }
 
-  void update_filter() { context.fast->set_all_multicast(promiscuous || all_multicast); }
+  void update_filter() {
+    context.fast->set_all_multicast(promiscuous || all_multicast);
+    claims.take_other_macs(promiscuous || has_more_macs);
+  }
 
   Context context;
   Groups groups;
@@ -59,6 +62,7 @@ struct Interface::Parts {
   bool detaching = false;  // A detach that ran out of memory is finished by the next.
   bool promiscuous = false;
   bool all_multicast = false;
+  bool has_more_macs = false;
   std::vector<IpAddress> guessed_groups;
   Instant next_tick;
   Stopwatch stopwatch;
@@ -79,8 +83,27 @@ void Interface::set_mac(Mac mac, Instant now) { parts_->at(now).claims.set_mac(m
 
 void Interface::set_promiscuous(bool on) {
   parts_->promiscuous = on;
-  parts_->claims.set_promiscuous(on);
   parts_->update_filter();
+}
+
+void Interface::set_has_more_macs(bool has) {
+  parts_->has_more_macs = has;
+  parts_->update_filter();
+}
+
+void Interface::set_steering(std::optional<Steering> steering, Instant now) {
+  Parts& parts = parts_->at(now);
+  if (steering == parts.context.steering) return;
+  parts.context.steering = std::move(steering);
+  parts.claims.announce_all();
+}
+
+void Interface::set_loopback(bool on, std::optional<Route> to_self) {
+  Context& context = parts_->context;
+  context.loops_back = on;
+  const std::uint32_t limit =
+      to_self && context.is_up() ? context.link_mtu : FastPath::kPathRefused;
+  context.fast->set_loopback(to_self.value_or(Route{}), on ? limit : 0);
 }
 
 void Interface::set_all_multicast(bool on) {
@@ -189,6 +212,12 @@ void Interface::on_subnet_change(Lid lid, Instant now) {
 }
 
 void Interface::on_arrivals_lost(Instant now) { parts_->at(now).neighbours.on_arrivals_lost(); }
+
+void Interface::on_unicast_at_first_qp(Lid lid, Instant now) {
+  parts_->at(now).neighbours.pin_again(lid);
+}
+
+std::uint64_t Interface::pins_renewed() const noexcept { return parts_->neighbours.pins_renewed(); }
 
 void Interface::on_polled(Instant now) { parts_->at(now).claims.note_polled(); }
 

@@ -58,8 +58,16 @@ class Interface {
   // These hold across detach() and attach(). The MAC starts as default_mac().
   void set_mac(Mac mac, Instant now);
   void set_promiscuous(bool on);
+  void set_has_more_macs(bool has);  // Unicast ones, to which frames may then be addressed.
   void set_all_multicast(bool on);
   void set_multicast_macs(std::span<const Mac> macs, Instant now);
+
+  // Our receive QPs and how flows are spread over them, or nothing with one. Call it before each
+  // attach(). A change is announced.
+  void set_steering(std::optional<Steering> steering, Instant now);
+  // In loopback mode every IP packet takes `to_self`, or is refused while there is none. Turn it on
+  // before attach().
+  void set_loopback(bool on, std::optional<Route> to_self);
 
   // Like the configuration's own, which config() then shows. Adding what is there does nothing.
   Status add_address(const IpPrefix& prefix, Instant now);
@@ -81,6 +89,8 @@ class Interface {
   void on_subnet_change(Lid lid, Instant now);
   // Datagrams were dropped before on_control() could see them.
   void on_arrivals_lost(Instant now);
+  // With a Steering: a peer there may have lost its pin. A sample of the packets is enough.
+  void on_unicast_at_first_qp(Lid lid, Instant now);
   // The application has asked the port for packets. Of ports with one MAC, that one has the claims.
   void on_polled(Instant now);
   // Optional: traps only speed things up.
@@ -105,6 +115,7 @@ class Interface {
   // The link is up while this has a value. Its path gives the link's MTU.
   [[nodiscard]] std::optional<Membership> broadcast_group() const;
   [[nodiscard]] Mac mac() const noexcept;
+  [[nodiscard]] std::uint64_t pins_renewed() const noexcept;
   [[nodiscard]] std::size_t neighbour_count() const noexcept;
   [[nodiscard]] std::vector<NeighbourInfo> neighbours(Instant now) const;
   [[nodiscard]] std::vector<GroupInfo> groups() const;

@@ -7,6 +7,9 @@ namespace ibpmd::ipoib {
 namespace {
 
 constexpr std::size_t kLidsPerPage = 256;
+// A host may have thousands of addresses. The newest of them speak for the rest.
+constexpr unsigned kMostAtOneLid = 32;
+constexpr Duration kPinInterval = 1s;
 // Three times the period at which a peer like ourselves asks again.
 constexpr Duration kRivalryMemory = 90s;
 // To join the broadcast group, and for peers to read one of the first three announcements.
@@ -145,7 +148,7 @@ void Neighbours::leave_peer(Neighbour& neighbour) {
   if (peer && !peer->second.first) paths_.remove(*peer);
 }
 
-void Neighbours::learn(const IpAddress& address, const LinkAddress& link_address, Lid lid) {
+void Neighbours::learn(const IpAddress& address, const Sender& sender, Lid lid) {
   Neighbour* neighbour = find(address);
   if (!neighbour || !neighbour->peer) {
     if (!make_room()) return;
@@ -154,11 +157,12 @@ void Neighbours::learn(const IpAddress& address, const LinkAddress& link_address
   }
   // A stranger cannot be asked whether it is still there, so a host with an address supersedes it.
   Neighbour* const stranger = find(stranger_mac(context_.config.pkey, lid));
-  if (stranger && stranger->link_address() != link_address) remove(*stranger, Drop::unresolved);
-  update(*neighbour, link_address, lid);
+  if (stranger && stranger->link_address() != sender.address) remove(*stranger, Drop::unresolved);
+  update(*neighbour, sender, lid);
 }
 
-void Neighbours::learn_stranger(const LinkAddress& link_address, Lid lid) {
+void Neighbours::learn_stranger(const Sender& sender, Lid lid) {
+  const LinkAddress& link_address = sender.address;
   const Mac mac = stranger_mac(context_.config.pkey, lid);
   Neighbour* stranger = find(mac);
   if (stranger && stranger->link_address() != link_address) {
@@ -179,11 +183,13 @@ void Neighbours::learn_stranger(const LinkAddress& link_address, Lid lid) {
     }
   }
   if (!stranger && make_room()) stranger = add(IpAddress::ipv4(0), mac);
-  if (stranger) update(*stranger, link_address, lid);
+  if (stranger) update(*stranger, sender, lid);
 }
 
-void Neighbours::update(Neighbour& neighbour, const LinkAddress& link_address, Lid lid) {
-  if (!neighbour.peer || neighbour.link_address() != link_address) {
+void Neighbours::update(Neighbour& neighbour, const Sender& sender, Lid lid) {
+  const LinkAddress& link_address = sender.address;
+  const bool has_moved = !neighbour.peer || neighbour.link_address() != link_address;
+  if (has_moved) {
     if (neighbour.peer) {
       neighbour.introduced = false;
       enter(neighbour, Neighbour::State::known);
@@ -204,7 +210,52 @@ void Neighbours::update(Neighbour& neighbour, const LinkAddress& link_address, L
     if (neighbour.lid != Lid{}) update_senders(neighbour.lid);
   }
   neighbour.flags = link_address.flags >> 4;
+  // A stale QPN is a black hole, so a packet without a Steering clears the last one.
+  if (has_moved || lid != Lid{}) set_steering(neighbour, sender.steering);
   confirm(neighbour, lid);
+}
+
+void Neighbours::set_steering(Neighbour& neighbour, const std::optional<Steering>& steering) {
+  if (!steering) return neighbour.steering.reset();
+  // A host's addresses share one.
+  const Neighbour* const newest = neighbour.peer->second.first;
+  const Neighbour* const own = &neighbour;
+  for (const Neighbour* other :
+       {own, newest, static_cast<const Neighbour*>(newest->at_peer.next)}) {
+    if (!other || !other->steering || *other->steering != *steering) continue;
+    neighbour.steering = other->steering;
+    return;
+  }
+  neighbour.steering = std::make_shared<const Steering>(*steering);
+}
+
+LinkAddress Neighbours::own_address_for(Neighbour* neighbour) {
+  if (!neighbour || !neighbour->peer || neighbour->steering || !context_.steering) {
+    return context_.own_address();
+  }
+  if (neighbour->pin == 0) {
+    std::uint8_t& last = last_pin_[raw(neighbour->address.family())];
+    neighbour->pin = last = last % context_.steering->qpns.size() + 1;
+  }
+  return context_.own_address(neighbour->pin);
+}
+
+void Neighbours::pin_again(Lid lid) {
+  const auto& page = by_lid_[raw(lid) / kLidsPerPage];
+  Neighbour* at = page ? (*page)[raw(lid) % kLidsPerPage] : nullptr;
+  for (unsigned left = kMostAtOneLid; at && left > 0; at = at->at_lid.next, --left) {
+    if (at->address.is_unspecified() || context_.now - at->pinned < kPinInterval ||
+        own_address_for(at) == context_.own_address()) {
+      continue;
+    }
+    if (!at->has_path()) {
+      paths_.want(*at->peer);
+      continue;
+    }
+    at->pinned = context_.now;
+    ++pins_renewed_;
+    solicit_({at->address, route_of(*at), 0, true});
+  }
 }
 
 void Neighbours::confirm(Neighbour& neighbour, Lid lid) {
@@ -243,8 +294,7 @@ void Neighbours::update_senders(Lid lid) {
   std::array<Mac, 2> oldest{};
   std::array<unsigned, 2> count{};
   const Neighbour* at = newest;
-  // A host may have thousands of addresses. The newest of them speak for the rest.
-  for (unsigned left = 32; at && left > 0; at = at->at_lid.next, --left) {
+  for (unsigned left = kMostAtOneLid; at && left > 0; at = at->at_lid.next, --left) {
     one_peer &= at->link_address() == newest->link_address();
     if (at->address.is_unspecified()) continue;
     oldest[raw(at->address.family())] = at->mac;
@@ -290,8 +340,11 @@ std::uint32_t Neighbours::limit_of(const Neighbour& neighbour) const {
 }
 
 void Neighbours::update_fast_path(const Neighbour& neighbour) {
-  if (!neighbour.has_route()) return withdraw_route(neighbour);
-  context_.fast->set_neighbour(neighbour.mac, neighbour.address, neighbour.lid, route_of(neighbour),
+  if (!neighbour.has_route() || context_.loops_back) return withdraw_route(neighbour);
+  const Route route = neighbour.steering
+                          ? context_.link.route(neighbour.peer->second.handle, neighbour.steering)
+                          : route_of(neighbour);
+  context_.fast->set_neighbour(neighbour.mac, neighbour.address, neighbour.lid, route,
                                limit_of(neighbour));
 }
 

@@ -34,7 +34,9 @@ struct Neighbour {
   Hook at_peer;
   Hook at_lid;
   Instant heard;
-  Instant used;  // Bursts' use is noticed only by a sweep.
+  Instant used;    // Bursts' use is noticed only by a sweep.
+  Instant pinned;  // When it was last told again which of our QPs is its own.
+  std::shared_ptr<const Steering> steering;  // Its own, from its latest ARP or ND.
   std::uint32_t qpn : 24 = 0;
   std::uint32_t flags : 4 = 0;       // The high half of its link address's first byte.
   std::uint32_t wanted : 1 = 0;      // The application has sent to it.
@@ -43,6 +45,7 @@ struct Neighbour {
   Lid lid{};
   State state = State::resolving;
   std::uint8_t solicitations = 0;  // Since it was last known or reachable.
+  std::uint8_t pin = 0;            // See Context::own_address(). Zero until it needs one.
 
   [[nodiscard]] bool has_path() const noexcept { return peer && peer->second.has_path(); }
   [[nodiscard]] bool has_route() const noexcept { return has_path() && !outdated; }
@@ -50,6 +53,19 @@ struct Neighbour {
     return peer ? LinkAddress{Qpn{qpn}, peer->first, static_cast<std::uint8_t>(flags << 4)}
                 : LinkAddress{};
   }
+};
+
+// Where an ARP or ND packet says that its sender is.
+struct Sender {
+  // With a Steering, the address that it gives us is only a pin. This has its first QP instead.
+  Sender(const LinkAddress& given, ByteView addition)
+      : address{given}, steering{Steering::parse(addition)} {
+    if (steering && std::ranges::count(steering->qpns, given.qpn) == 0) steering.reset();
+    if (steering) address.qpn = steering->qpns.front();
+  }
+
+  LinkAddress address;
+  std::optional<Steering> steering;
 };
 
 class Neighbours {
@@ -79,8 +95,12 @@ class Neighbours {
   [[nodiscard]] bool send(const IpAddress& address, const Datagram& datagram);
 
   // `lid` is zero when it is another host that says so.
-  void learn(const IpAddress& address, const LinkAddress& link_address, Lid lid);
-  void learn_stranger(const LinkAddress& link_address, Lid lid);
+  void learn(const IpAddress& address, const Sender& sender, Lid lid);
+  void learn_stranger(const Sender& sender, Lid lid);
+  // What unicast to it gives as our link address. Peers that cannot steer get our QPs in turn.
+  [[nodiscard]] LinkAddress own_address_for(Neighbour* neighbour);
+  // Unicast from that LID has come to our first QP, to which any broadcast of ours moves a peer.
+  void pin_again(Lid lid);
   // It has answered, without giving its link address.
   void confirm(Neighbour& neighbour, Lid lid);
   // It shows that it has our link address.
@@ -103,6 +123,7 @@ class Neighbours {
   void tick();
   [[nodiscard]] Instant poll();
 
+  [[nodiscard]] std::uint64_t pins_renewed() const noexcept { return pins_renewed_; }
   [[nodiscard]] std::size_t size() const noexcept { return table_.size(); }
   [[nodiscard]] std::vector<NeighbourInfo> list(Instant now) const;
 
@@ -119,7 +140,8 @@ class Neighbours {
   Neighbour* add(const IpAddress& address, Mac stranger = kNoMac);
   [[nodiscard]] bool make_room();
   [[nodiscard]] bool make_room_to_resolve();
-  void update(Neighbour& neighbour, const LinkAddress& link_address, Lid lid);
+  void update(Neighbour& neighbour, const Sender& sender, Lid lid);
+  void set_steering(Neighbour& neighbour, const std::optional<Steering>& steering);
   void leave_peer(Neighbour& neighbour);
   void move_to_lid(Neighbour& neighbour, Lid lid);
   void update_senders(Lid lid);
@@ -160,6 +182,8 @@ class Neighbours {
   Instant doubted_;        // What was heard before this may have changed.
   Instant arrivals_lost_;  // The last time.
   unsigned ticks_ = 0;
+  std::uint64_t pins_renewed_ = 0;
+  std::array<std::uint8_t, 2> last_pin_{};  // By family.
   std::size_t eviction_bucket_ = 0;
 };
 

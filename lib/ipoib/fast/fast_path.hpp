@@ -329,7 +329,9 @@ class FastPath {
   Word all_multicast_;
   Word prober_;  // The MAC that last sent an ARP probe.
   std::array<Word, 2> gid_;
-  std::array<Word, 33> qpns_;
+  Word loopback_limit_;  // Not zero in loopback mode, where every packet takes the next.
+  Word loopback_route_;
+  std::array<Word, 2 * Steering::kMostQps + 1> qpns_;
   const Config config_;  // Its addresses and groups are not kept up to date.
   const Partition& partition_;
 

@@ -55,6 +55,11 @@ Outbound FastPath::outbound_in_full(const std::uint8_t* frame,
   }
   if (available > kLongestPayload) return dropped(Drop::over_path_mtu);
   if (link_up_.get() == 0) return dropped(Drop::link_down);
+  if (const std::uint32_t limit = loopback_limit_.get(); limit != 0) {
+    if (limit == kPathRefused) return dropped(Drop::link_down);
+    if (type == EtherType::arp) return dropped(Drop::ether_type);
+    return sent_by(loopback_route_.get(), limit, packet);
+  }
   if (type == EtherType::arp || packet.is_udp_to(kDhcpServerPort)) return kException;
   const IpPacket inner = packet.past_extensions(kOutboundPeek - kEthernetHeaderSize);
   if (inner.is_nd() || inner.may_hide_nd()) return kException;

@@ -33,8 +33,8 @@ void Tables::set_attachment(const Attachment& attachment) noexcept {
   gid_[1].set(raw(attachment.gid.guid()));
   qpns_[0].set(raw(attachment.receive_qpn));
   for (std::size_t index = 0; index + 1 < qpns_.size(); ++index) {
-    qpns_[index + 1].set(index < attachment.send_qpns.size() ? raw(attachment.send_qpns[index])
-                                                             : 0);
+    qpns_[index + 1].set(index < attachment.other_qpns.size() ? raw(attachment.other_qpns[index])
+                                                              : 0);
   }
 }
 

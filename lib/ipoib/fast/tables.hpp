@@ -20,6 +20,11 @@ class Tables final : public FastPath {
   void set_attachment(const Attachment& attachment) noexcept;
   void set_subnets(std::span<const IpPrefix> wanted) noexcept;
   void set_link_up(bool up) noexcept { link_up_.set(up ? 1 : 0); }
+  // `limit` is 0 to end it, and kPathRefused while there is no route to ourselves.
+  void set_loopback(Route route, std::uint32_t limit) noexcept {
+    if (limit > kPathRefused) loopback_route_.update(raw(route));
+    loopback_limit_.update(limit);
+  }
   // `bridging`: unicast may be for other MACs than `own`.
   void set_receiver(Mac own, bool bridging) noexcept;
   void set_all_multicast(bool on) noexcept { all_multicast_.set(on ? 1 : 0); }

@@ -44,6 +44,7 @@ inline constexpr std::uint32_t kIpv6DestinationAt = 24;
 
 inline constexpr std::uint8_t kHopByHop = 0;
 inline constexpr std::uint8_t kIgmp = 2;
+inline constexpr std::uint8_t kTcp = 6;
 inline constexpr std::uint8_t kUdp = 17;
 inline constexpr std::uint8_t kRouting = 43;
 inline constexpr std::uint8_t kIcmpv6 = 58;

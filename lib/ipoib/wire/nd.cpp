@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "ibpmd/ipoib/wire/steering.hpp"
+
 namespace ibpmd::ipoib {
 namespace {
 
@@ -12,6 +14,8 @@ constexpr std::uint32_t kNdFlagsAt = 4;
 constexpr std::uint32_t kNdTargetAt = 8;
 constexpr std::uint8_t kSourceOption = 1;
 constexpr std::uint8_t kTargetOption = 2;
+constexpr std::uint8_t kExperimentalOption = 253;  // RFC 4727.
+constexpr std::uint32_t kOptionHeader = 2;
 constexpr std::uint32_t kOptionUnit = 8;
 constexpr std::uint32_t kEthernetOptionSize = 8;
 constexpr std::uint32_t kIpoibOptionSize = 24;
@@ -38,6 +42,10 @@ bool is_link_option(std::uint8_t type) noexcept {
   return type == kSourceOption || type == kTargetOption;
 }
 
+bool is_steering_option(ByteView option) noexcept {
+  return option[0] == kExperimentalOption && Steering::is_at(option.subspan(kOptionHeader));
+}
+
 // Sets the length and the checksum.
 void seal_nd(std::uint8_t* packet, std::uint32_t header_size, std::uint32_t length) noexcept {
   store_be<std::uint16_t>(packet + kIpv6LengthAt, length - kIpv6HeaderSize);
@@ -53,7 +61,8 @@ std::uint32_t replace_option(const NdMessage& message, ByteView option, std::uin
   std::memmove(to, from, length);
   for (std::uint32_t at = length; at < message.packet.length;) {
     const std::uint32_t size = from[at + 1] * kOptionUnit;
-    ByteView kept{from + at, is_link_option(from[at]) ? 0 : size};
+    ByteView kept{from + at,
+                  is_link_option(from[at]) || is_steering_option({from + at, size}) ? 0 : size};
     if (at == message.option_at && !option.empty()) kept = option;
     std::memmove(to + length, kept.data(), kept.size());
     length += kept.size();
@@ -89,6 +98,9 @@ std::optional<NdMessage> NdMessage::parse(const IpPacket& packet, Medium medium)
     if (size == 0 || size > packet.length - at) return std::nullopt;
     if (is_link_option(data[at]) && size != wanted) return std::nullopt;
     if (data[at] == option_for(message.type) && message.option_at == 0) message.option_at = at;
+    if (const ByteView option{data + at, size}; is_steering_option(option)) {
+      message.steering = option.subspan(kOptionHeader);
+    }
     at += size;
   }
   if (message.type == NdType::advertisement) message.flags = icmp[kNdFlagsAt];
@@ -126,6 +138,22 @@ Bytes nd_to_infiniband(const NdMessage& message, const std::optional<LinkAddress
   const auto option = ipoib_option(message.type, address.value_or(LinkAddress{}));
   packet.resize(replace_option(message, address ? ByteView{option} : ByteView{}, packet.data()));
   return packet;
+}
+
+void add_steering_option(Bytes& packet, ByteView steering, std::size_t limit) {
+  const std::size_t at = packet.size();
+  const std::size_t units = (kOptionHeader + steering.size() + kOptionUnit - 1) / kOptionUnit;
+  IpPacket view;
+  if (steering.empty() || at + units * kOptionUnit > limit ||
+      view.parse(EtherType::ipv6, packet.data(), at)) {
+    return;
+  }
+  const std::uint32_t header_size = view.past_extensions().header_size;
+  packet.resize(at + units * kOptionUnit);
+  packet[at] = kExperimentalOption;
+  packet[at + 1] = static_cast<std::uint8_t>(units);
+  std::ranges::copy(steering, &packet[at + kOptionHeader]);
+  seal_nd(packet.data(), header_size, packet.size());
 }
 
 Bytes make_nd(NdType type, std::uint8_t flags, const IpAddress& source,

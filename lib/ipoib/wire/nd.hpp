@@ -24,6 +24,7 @@ struct NdMessage {
   IpAddress subject;
   // Where the first such option starts in the packet, or 0.
   std::uint32_t option_at = 0;
+  ByteView steering;  // The body of the option that holds a Steering, or empty.
 
   // Nothing for a message that a host must discard. The whole packet must be contiguous, and
   // is_nd().
@@ -34,13 +35,17 @@ struct NdMessage {
   [[nodiscard]] std::optional<LinkAddress> link_address() const noexcept;
 };
 
-// Both leave out link-address options other than the one at `option_at`.
+// Both leave out link-address options other than the one at `option_at`, and any Steering.
 // In place: `packet` is the message's own bytes. Returns the new length, which is no greater.
 [[nodiscard]] std::uint32_t nd_to_ethernet(const NdMessage& message, std::uint8_t* packet,
                                            Mac mac) noexcept;
 // Without `address`, that option is left out too.
 [[nodiscard]] Bytes nd_to_infiniband(const NdMessage& message,
                                      const std::optional<LinkAddress>& address);
+
+// Appends the bytes of a Steering to a whole ND packet, unless it would then be longer than
+// `limit`.
+void add_steering_option(Bytes& packet, ByteView steering, std::size_t limit);
 
 // A neighbour solicitation or advertisement that carries `own`.
 [[nodiscard]] Bytes make_nd(NdType type, std::uint8_t flags, const IpAddress& source,

@@ -3,11 +3,16 @@
 #include <rdma/mlx5-abi.h>
 
 #include "ibpmd/base/cache_line.hpp"
+#include "ibpmd/base/time.hpp"
 #include "ibpmd/sim/adapter/memory.hpp"
 #include "ibpmd/sim/adapter/provider.hpp"
 
 namespace ibpmd::sim {
 namespace {
+
+// The adapter's clock counts nanoseconds. Reading the host's for each CQE would double a pass's
+// cost.
+std::atomic<uint64_t> core_clock{1};
 
 class Mlx5 : public Provider {
  public:
@@ -15,16 +20,22 @@ class Mlx5 : public Provider {
   static constexpr unsigned kRegistersPerPage = 2;  // Of four; libmlx5 leaves two unused.
   static constexpr unsigned kStaticPages = 8;
   static constexpr unsigned kDynamicPages = 248;  // For thread domains.
+  static constexpr unsigned kClockPage = kStaticPages + kDynamicPages;
   static constexpr unsigned kMaxDepth = 1 << 15;
 
   explicit Mlx5(bool write_combining)
-      : Provider(kStaticPages + kDynamicPages), write_combining_(write_combining) {}
+      : Provider(kClockPage + 1), write_combining_(write_combining) {}
 
   Bytes context_response(unsigned port_count) override;
   void describe(ib_uverbs_query_device_resp& device) const override;
   [[nodiscard]] size_t doorbell_page(off_t offset) const override;
   CqLayout make_cq(ByteView driver_request, uint32_t entries, uint32_t cqn) override;
   QpLayout make_qp(ByteView driver_request, ib_uverbs_ex_create_qp& request, Qpn qpn) override;
+
+  void show_clock() override {
+    core_clock = std::chrono::nanoseconds{Clock::now().time_since_epoch()}.count();
+    std::atomic_ref(*reinterpret_cast<uint64_t*>(page_at(kClockPage))) = htobe64(core_clock);
+  }
 
   // Adds to the page's count of doorbells, and returns how many were new. They do not say for
   // which QP they are, because one may overwrite another before the device looks.
@@ -110,6 +121,7 @@ class Mlx5SendQueue : public SendQueue {
     header.sl = av.stat_rate_sl & 0xf;
     header.dlid = Lid{be16toh(av.rlid)};
     header.has_grh = extended && (global >> 30 & 1);
+    request.has_compact_av = !extended;
     request.path_bits = av.fl_mlid & 0x7f;
     request.gid_index = global >> 20;
     if (header.has_grh)
@@ -139,6 +151,7 @@ void write_mlx5_cqe(uint8_t* end, const Completion& completion, bool odd_pass) {
     reinterpret_cast<uint8_t*>(&cqe)[offsetof(mlx5_err_cqe, syndrome)] = raw(completion.syndrome);
     opcode = completion.is_send ? MLX5_CQE_REQ_ERR : MLX5_CQE_RESP_ERR;
   } else if (const Header* header = completion.header) {
+    cqe.timestamp = htobe64(core_clock.load(std::memory_order_relaxed));
     cqe.byte_cnt = htobe32(completion.length);
     cqe.slid = htobe16(raw(header->slid));
     cqe.ml_path = completion.path_bits;
@@ -166,7 +179,8 @@ Bytes Mlx5::context_response(unsigned port_count) {
   context.bf_reg_size = write_combining_ ? kRegisterSize : 0;
   context.log_uar_size = std::countr_zero(page_size());
   context.num_uars_per_page = 1;
-  context.comp_mask = MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_DUMP_FILL_MKEY;
+  context.comp_mask = MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_DUMP_FILL_MKEY |
+                      MLX5_IB_ALLOC_UCONTEXT_RESP_MASK_CORE_CLOCK_OFFSET;
   context.dump_fill_mkey = kNullKey;
   return to_bytes(bytes_of(context));
 }
@@ -181,6 +195,7 @@ void Mlx5::describe(ib_uverbs_query_device_resp& device) const {
 
 size_t Mlx5::doorbell_page(off_t offset) const {
   const size_t command = offset / page_size() >> 8, index = offset / page_size() & 0xff;
+  if (command == MLX5_IB_MMAP_CORE_CLOCK) return kClockPage;
   const bool dynamic = command == MLX5_IB_MMAP_ALLOC_WC;
   require(dynamic || command == MLX5_IB_MMAP_REGULAR_PAGE || command == MLX5_IB_MMAP_NC_PAGE ||
               command == MLX5_IB_MMAP_WC_PAGE,

@@ -34,6 +34,7 @@ struct SendRequest {
   Opcode opcode;
   bool signaled;
   bool malformed;
+  bool has_compact_av;
   uint8_t path_bits;
   uint8_t gid_index;
   Header header;      // The fields that the request decides.
@@ -99,6 +100,9 @@ class Provider {
   // May round the capacities up.
   virtual QpLayout make_qp(ByteView driver_request, ib_uverbs_ex_create_qp& request, Qpn qpn) = 0;
 
+  // After each pass of the adapter: no timestamp so far is later than what the host can read.
+  virtual void show_clock() {}
+
   [[nodiscard]] const Fd& doorbell_memory() const { return memory_; }
 
  protected:
@@ -108,10 +112,11 @@ class Provider {
   // True if the host has written there since the last call. No doorbell is all zeros.
   template <class Word>
   bool take_doorbell(size_t page, size_t offset) {
-    std::atomic_ref word(
-        *reinterpret_cast<Word*>(&pages_.as<uint8_t>() + page * page_size_ + offset));
+    std::atomic_ref word(*reinterpret_cast<Word*>(page_at(page) + offset));
     return word.load(std::memory_order_relaxed) != 0 && word.exchange(0) != 0;
   }
+
+  uint8_t* page_at(size_t page) { return &pages_.as<uint8_t>() + page * page_size_; }
 
  private:
   const size_t page_size_ = page_size();

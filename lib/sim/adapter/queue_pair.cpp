@@ -105,6 +105,7 @@ Syndrome QueuePair::prepare_send() {
                      request_.index);
     return Syndrome::kOperation;
   }
+  if (request_.has_compact_av && !setup_.compact_av) return Syndrome::kOperation;
   const PortBoard& board = *port_->board;
   header.slid = static_cast<Lid>(raw(board.lid) | (request_.path_bits & board.path_mask));
   header.pkey = board.pkeys[pkey_index_];
@@ -165,6 +166,7 @@ uint8_t* QueuePair::reach(const uint8_t* segment, size_t length, bool write, Syn
 void QueuePair::complete_send(Syndrome syndrome) {
   const bool failed = syndrome != Syndrome::kNone;
   tallies()[Tally::wqe_bytes] += request_.size;
+  tallies()[Tally::send_wqe_bytes] += round_up(request_.size, 64);
   if (!failed) tallies()[Tally::payload_bytes] += fetched_;
   setup_.layout.send_queue->pop();
   ++psn_;
@@ -191,7 +193,7 @@ Tally QueuePair::receive(const Datagram& datagram) {
   tallies()[Tally::wqe_bytes] += setup_.layout.receive_stride;
   setup_.receive_cq->push(completion);
   if (completion.syndrome == Syndrome::kNone) return Tally::received;
-  state_ = IBV_QPS_ERR;
+  if (completion.syndrome != Syndrome::kLength || !setup_.survives_overlong) state_ = IBV_QPS_ERR;
   return Tally::dropped_receive_error;
 }
 

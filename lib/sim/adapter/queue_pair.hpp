@@ -27,6 +27,8 @@ class QueuePair {
     uint32_t incarnation;
     bool block_own_multicast;
     bool enforce_memlock;
+    bool compact_av;
+    bool survives_overlong;
     CompletionQueue* send_cq;
     CompletionQueue* receive_cq;
     std::shared_ptr<EventQueue> async_events;

@@ -317,6 +317,8 @@ void VerbsContext::create_qp(const Command& command) {
         .incarnation = device_.incarnation,
         .block_own_multicast = (request.create_flags & IBV_QP_CREATE_BLOCK_SELF_MCAST_LB) != 0,
         .enforce_memlock = device_.enforce_memlock,
+        .compact_av = device_.compact_av,
+        .survives_overlong = device_.survives_overlong,
         .send_cq = &object(cqs_, request.send_cq_handle),
         .receive_cq = &object(cqs_, request.recv_cq_handle),
         .async_events = async_events_,

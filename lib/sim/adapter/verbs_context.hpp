@@ -33,6 +33,7 @@ class VerbsContext {
   void lose_device();
   void note_unmapped(ByteView memory);
   void notify_channels() {
+    if (provider_) provider_->show_clock();
     if (!channels_.empty())
       for (auto& [handle, cq] : cqs_) cq.notify();
   }

@@ -84,6 +84,8 @@ struct NodeInfo {
   bool enforce_memlock;
   bool write_combining;
   RelaxedOrdering relaxed_ordering;
+  bool compact_av;
+  bool survives_overlong;
 };
 
 enum class CommandKind : uint32_t {

@@ -20,6 +20,8 @@ constexpr std::pair<std::string_view, bool PortTraits::*> kPortFlags[] = {
     {"no-qp0", &PortTraits::no_qp0},
     {"grh-required", &PortTraits::grh_required},
     {"no-write-combining", &PortTraits::no_write_combining},
+    {"no-compact-av", &PortTraits::no_compact_av},
+    {"survives-overlong", &PortTraits::survives_overlong},
     {"multi-plane", &PortTraits::multi_plane},
 };
 
@@ -132,7 +134,8 @@ void apply_setting(const Setting& setting, Port& port, PortTraits& traits) {
     fail(
         "--set: no property '{}'. There are devices=N, ports=N, ethernet, down, forbidden, "
         "no-umad, umad-forbidden, no-issm, no-qp0, grh-required, no-write-combining, "
-        "multi-plane, relaxed-ordering=HOW, mtu=BYTES and max-groups=N",
+        "no-compact-av, survives-overlong, multi-plane, relaxed-ordering=HOW, mtu=BYTES and "
+        "max-groups=N",
         setting.key);
   }
 }

@@ -37,6 +37,8 @@ struct PortTraits {
   bool no_qp0 = false;
   bool grh_required = false;
   bool no_write_combining = false;
+  bool no_compact_av = false;
+  bool survives_overlong = false;
   bool multi_plane = false;
   RelaxedOrdering relaxed_ordering = RelaxedOrdering::kIgnored;
   unsigned max_groups = 8192;

@@ -137,12 +137,12 @@ Session::Result Session::opened(HostPort& port) {
 
 Bytes Session::describe(const HostPort& port) {
   const Device& device = port.device;
-  return to_bytes(bytes_of(
-      protocol::NodeInfo{device.id(), device.incarnation, device.node.guid, port.traits.max_groups,
-                         device.node.device_id, static_cast<uint8_t>(device.ports.size()),
-                         static_cast<uint8_t>(port.port.number), subnet_.options().hca,
-                         subnet_.options().enforce_memlock, !port.traits.no_write_combining,
-                         port.traits.relaxed_ordering}));
+  return to_bytes(bytes_of(protocol::NodeInfo{
+      device.id(), device.incarnation, device.node.guid, port.traits.max_groups,
+      device.node.device_id, static_cast<uint8_t>(device.ports.size()),
+      static_cast<uint8_t>(port.port.number), subnet_.options().hca,
+      subnet_.options().enforce_memlock, !port.traits.no_write_combining,
+      port.traits.relaxed_ordering, !port.traits.no_compact_av, port.traits.survives_overlong}));
 }
 
 Session::Result Session::execute_on_file(const protocol::Request& request, ByteView body) {

@@ -175,6 +175,8 @@ void Sysfs::write_device(const Device& device) const {
   FolderWriter(folder + "/device")
       .add("modalias", fmt::format("pci:v000015B3d0000{}sv000015B3sd00000001bc02sc07i00\n",
                                    is_mlx5 ? "1017" : "1003"))
+      .add("uevent", fmt::format("DRIVER=mlx{}_core\nPCI_SLOT_NAME=0000:{:02x}:00.0\n",
+                                 is_mlx5 ? 5 : 4, 0x3b + device.number))
       .add("numa_node", "-1\n");
   for (const HostPort& port : device.ports) write_port(port);
   if (device.has(&PortTraits::multi_plane)) write_smi_device(device);

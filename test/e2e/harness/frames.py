@@ -30,7 +30,7 @@ def checksum(data):
     return total ^ 0xFFFF
 
 
-def _with_checksum(data, offset, pseudo_header=b""):
+def with_checksum(data, offset, pseudo_header=b""):
     value = checksum(pseudo_header + data) or (0xFFFF if pseudo_header else 0)
     return data[:offset] + struct.pack("!H", value) + data[offset + 2 :]
 
@@ -50,12 +50,12 @@ def ip(src_mac, dst_mac, src, dst, protocol, payload, hops=64):
         header = struct.pack("!IHBB", 6 << 28, len(payload), protocol, hops) + addresses
         return ethernet(src_mac, dst_mac, IPV6, header + payload)
     header = struct.pack("!BxH4xBB2x", 0x45, 20 + len(payload), hops, protocol) + addresses
-    return ethernet(src_mac, dst_mac, IPV4, _with_checksum(header, 10) + payload)
+    return ethernet(src_mac, dst_mac, IPV4, with_checksum(header, 10) + payload)
 
 
 def udp(src_mac, dst_mac, src, dst, payload, src_port=9, dst_port=9):
     datagram = struct.pack("!HHH2x", src_port, dst_port, 8 + len(payload)) + payload
-    datagram = _with_checksum(datagram, 6, _pseudo_header(src, dst, UDP, len(datagram)))
+    datagram = with_checksum(datagram, 6, _pseudo_header(src, dst, UDP, len(datagram)))
     return ip(src_mac, dst_mac, src, dst, UDP, datagram)
 
 
@@ -63,8 +63,8 @@ def icmp(src_mac, dst_mac, src, dst, kind, body, code=0, hops=64):
     """ICMP or ICMPv6, by the addresses. `body` follows the checksum."""
     message = struct.pack("!BB2x", kind, code) + body
     if ip_address(src).version == 4:
-        return ip(src_mac, dst_mac, src, dst, ICMP, _with_checksum(message, 2), hops)
-    message = _with_checksum(message, 2, _pseudo_header(src, dst, ICMPV6, len(message)))
+        return ip(src_mac, dst_mac, src, dst, ICMP, with_checksum(message, 2), hops)
+    message = with_checksum(message, 2, _pseudo_header(src, dst, ICMPV6, len(message)))
     return ip(src_mac, dst_mac, src, dst, ICMPV6, message, hops)
 
 

@@ -127,11 +127,12 @@ class Tap(Stack):
     spins, so otherwise socat and a frame port do.
     """
 
-    def __init__(self, lab, addresses=OURS, host="h3", devargs="", mtu=MTU, net_tap=False):
+    def __init__(self, lab, addresses=OURS, host="h3", devargs="", mtu=MTU, net_tap=False,
+                 options=()):
         super().__init__(addresses, lab.folder)
         self._lab = lab
         if net_tap:
-            self.namespace = lab.tap_host(host, devargs=devargs)
+            self.namespace = lab.tap_host(host, devargs=devargs, options=options)
             self.port = self.namespace.testpmd
         else:
             self.namespace = lab.namespace()

@@ -5,12 +5,14 @@
 #include <ethdev_driver.h>
 #include <ethdev_vdev.h>
 #include <pthread.h>
+#include <rte_flow.h>
 #include <rte_malloc.h>
 #include <rte_mbuf.h>
 #include <rte_ring.h>
 #include <rte_telemetry.h>
 #include <rte_version.h>
 
+#include <array>
 #include <cstdint>
 #include <utility>
 
@@ -48,6 +50,21 @@ inline void add_number(rte_tel_data* dictionary, const char* name, std::uint64_t
   rte_tel_data_add_dict_u64(dictionary, name, value);
 #endif
 }
+
+// rte_flow_ops, whose header distributions no longer install. It has always started like this, and
+// grows with each release, which finds null for all that it has added.
+struct FlowOperations {
+  using Attributes = const rte_flow_attr*;
+  using Actions = const rte_flow_action*;
+
+  int (*validate)(rte_eth_dev*, Attributes, const rte_flow_item*, Actions, rte_flow_error*);
+  rte_flow* (*create)(rte_eth_dev*, Attributes, const rte_flow_item*, Actions, rte_flow_error*);
+  int (*destroy)(rte_eth_dev*, rte_flow*, rte_flow_error*);
+  int (*flush)(rte_eth_dev*, rte_flow_error*);
+  int (*query)(rte_eth_dev*, rte_flow*, Actions, void*, rte_flow_error*);
+  int (*isolate)(rte_eth_dev*, int, rte_flow_error*);
+  std::array<void (*)(), 250> others{};
+};
 
 // `Get` takes the device and returns a span, which RTE_PTYPE_UNKNOWN follows.
 template <auto Get>

@@ -13,6 +13,7 @@ using namespace std::chrono_literals;
 constexpr Duration kRunningPace = 1ms;
 constexpr Duration kQuiescingPace = 50us;
 constexpr Duration kIdlePace = 50ms;
+constexpr unsigned kStepsInWatchdogPeriod = 40;
 // With its queues back a port has recovered, even if no SM lets it join.
 constexpr Duration kRejoinPatience = 3s;
 constexpr Duration kDrainPatience = 500ms;
@@ -80,7 +81,9 @@ bool Lifecycle::finish(Duration patience, std::unique_ptr<Quarantine> quarantine
 }
 
 Lifecycle::Wakers Lifecycle::step(Instant now) noexcept {
-  Wakers wakers{{{{commands_.fd(), POLLIN, 0}, {-1, POLLIN, 0}, {-1, POLLIN, 0}}}, now + kIdlePace};
+  Wakers wakers{{{{commands_.fd(), POLLIN, 0}, {-1, POLLIN, 0}, {-1, POLLIN, 0}, {-1, POLLIN, 0}}},
+                now + kIdlePace,
+                {}};
   keep_time(now);
   try {
     try {
@@ -105,11 +108,22 @@ Lifecycle::Wakers Lifecycle::step(Instant now) noexcept {
   if (phase_ == Phase::kIdle && (!open_ || wants_queues())) {
     wakers.deadline = std::min(wakers.deadline, recovery_.next_attempt());
   }
+  wakers.deadline_if_dozing = wakers.deadline;
+  if (const Duration watchdog = port_.devargs.watchdog; watchdog != Duration::zero()) {
+    wakers.deadline_if_dozing = std::min(
+        wakers.deadline, now + std::max<Duration>(watchdog / kStepsInWatchdogPeriod, kRunningPace));
+  }
+  if (is_running() && is_open()) wakers.fds[3].fd = data_path_->receivers().events_fd();
   if (data_path_) {
     wakers.deadline = std::min(wakers.deadline,
                                now + (phase_ == Phase::kQuiescing ? kQuiescingPace : kRunningPace));
   }
   return wakers;
+}
+
+bool Lifecycle::may_doze() noexcept {
+  return !data_path_ || (is_running() && is_open() && !recovery_.is_under_way() &&
+                         !network_->is_congested() && data_path_->may_doze());
 }
 
 void Lifecycle::keep_time(Instant now) noexcept {
@@ -133,13 +147,16 @@ void Lifecycle::keep_time(Instant now) noexcept {
 Instant Lifecycle::serve(Instant now) {
   // libibverbs forbids reading events while the objects of a removed device are destroyed.
   if (!is_open() || phase_ == Phase::kClosing) return kNever;
-  std::array<pollfd, 2> ready{
-      {{device_.context->async_fd, POLLIN, 0}, {device_.mad->fd(), POLLIN, 0}}};
+  std::array<pollfd, 3> ready{
+      {{device_.context->async_fd, POLLIN, 0},
+       {device_.mad->fd(), POLLIN, 0},
+       {is_running() ? data_path_->receivers().events_fd() : -1, POLLIN, 0}}};
   ::poll(ready.data(), ready.size(), 0);
   if (ready[0].revents != 0) monitor_.read_events(device_);
   if (!is_open()) return kNever;
   monitor_.poll(now, is_running());
-  if (is_running()) data_path_->supervise_poller(now);
+  if (ready[2].revents != 0) data_path_->receivers().read_events();
+  if (is_running()) data_path_->receivers().supervise(now);
   const Instant due = network_->poll(now, *device_.mad, ready[1].revents != 0, data_path_.get());
   if (is_running()) data_path_->supervise_senders(now, broadcast_group().has_value());
   return due;
@@ -255,6 +272,15 @@ void Lifecycle::on_built(Result<hca::BuiltQueues> built) {
     } else {
       log(Level::kNotice, port_.name, "using the verbs path, not the direct one: {}",
           built->why_not_direct);
+    }
+    if (built->access == hca::Access::kDirect && !built->compact_av && port_.devargs.compact_av) {
+      log(Level::kNotice, port_.name,
+          "sending with the long address vector: the compact one failed its self-check");
+    }
+    if (data_path_->has_scratch() && port_.devargs.one_pointer) {
+      log(Level::kInfo, port_.name,
+          "receiving with a second pointer in each WQE: a datagram that is too long for an mbuf "
+          "could stop the QP");
     }
     if (!built->why_not_relaxed.empty()) {
       log(Level::kNotice, port_.name, "registering memory without relaxed ordering: {}",

@@ -20,14 +20,17 @@ class Lifecycle {
  public:
   // What ends the wait for the next step.
   struct Wakers {
-    std::array<pollfd, 3> fds;
+    std::array<pollfd, 4> fds;
     Instant deadline;
+    Instant deadline_if_dozing;
   };
 
   // The first steps open the device.
   explicit Lifecycle(PortState& port);
 
   [[nodiscard]] Wakers step(Instant now) noexcept;
+  // After a step, with the alarm set: whether the next can wait for `deadline_if_dozing`.
+  [[nodiscard]] bool may_doze() noexcept;
 
   // While a request of the application's is under way, a failure ends it and is not tried again.
   void begin_request() noexcept;

@@ -10,14 +10,17 @@ constexpr std::chrono::milliseconds kQueryPeriod{250};
 void PortMonitor::read_events(const hca::OpenPort& device) {
   ibv_async_event event{};
   while (ibv_get_async_event(device.context, &event) == 0) {
+    const bool is_qp_error = event.event_type == IBV_EVENT_QP_FATAL ||
+                             event.event_type == IBV_EVENT_QP_REQ_ERR ||
+                             event.event_type == IBV_EVENT_QP_ACCESS_ERR;
+    const bool was_provoked = is_qp_error && hca::is_trial(event.element.qp);
     // At once, because destroying a QP or CQ waits for this.
     ibv_ack_async_event(&event);
-    switch (event.event_type) {
+    if (was_provoked) continue;
+    switch (is_qp_error ? IBV_EVENT_QP_FATAL : event.event_type) {
       case IBV_EVENT_DEVICE_FATAL:
       case IBV_EVENT_CQ_ERR:
       case IBV_EVENT_QP_FATAL:
-      case IBV_EVENT_QP_REQ_ERR:
-      case IBV_EVENT_QP_ACCESS_ERR:
         return listener_.on_fault(
             {EIO, fmt::format("the adapter reports a {}", ibv_event_type_str(event.event_type))});
       case IBV_EVENT_CLIENT_REREGISTER:

@@ -15,6 +15,9 @@ namespace {
 // Each step makes a system call, and the service may share its lcore with a poller.
 constexpr unsigned kMadStepsPerSecond = 5000;
 
+// DPDK does not say when a service is mapped to another lcore.
+constexpr unsigned kCallsBetweenLooks = 16384;
+
 // How long an lcore may take to leave a service that has been stopped.
 constexpr std::chrono::milliseconds kServiceExitPatience{200};
 
@@ -48,11 +51,12 @@ void map_to_running_lcore(std::uint32_t service) {
 }
 
 std::optional<std::uint32_t> register_service(const std::string& name, rte_service_func callback,
-                                              void* argument) {
+                                              void* argument, std::uint32_t capabilities) {
   rte_service_spec spec{};
   name.copy(spec.name, sizeof spec.name - 1);
   spec.callback = callback;
   spec.callback_userdata = argument;
+  spec.capabilities = capabilities;
   spec.socket_id = SOCKET_ID_ANY;
   std::uint32_t id = 0;
   if (rte_service_component_register(&spec, &id) != 0) {
@@ -105,8 +109,17 @@ void Services::begin(std::function<void()> step) {
   const std::array callbacks{run_poller, run_mad};
   for (std::size_t index = 0; index < ids_.size(); ++index) {
     std::optional<std::uint32_t>& id = ids_[index];
-    if (!id) id = register_service(names_[index], callbacks[index], this);
+    if (!id)
+      id = register_service(names_[index], callbacks[index], this,
+                            index == 0 ? RTE_SERVICE_CAP_MT_SAFE : 0);
     if (id) rte_service_component_runstate_set(*id, 1);
+  }
+  poller_id_ = ids_.front().value_or(UINT32_MAX);
+}
+
+void Services::spread_poller() noexcept {
+  for (std::uint32_t lcore = 0; lcore < RTE_MAX_LCORE; ++lcore) {
+    if (is_running_service_lcore(lcore)) rte_service_map_lcore_set(poller_id_, lcore, 1);
   }
 }
 
@@ -116,11 +129,38 @@ void Services::end() noexcept {
   in_use_ = false;
 }
 
+// A caller that is no service lcore takes all QPs.
+Services::Share Services::share_of_caller() noexcept {
+  const unsigned caller = rte_lcore_id();
+  if (caller >= RTE_MAX_LCORE) return {};
+  Share& share = shares_[caller];
+  if (share.calls_left-- != 0) return share;
+  share = {.first = 0, .step = 0, .calls_left = kCallsBetweenLooks};
+  const auto polls = [&](unsigned lcore) {
+    return is_running_service_lcore(lcore) && rte_service_map_lcore_get(poller_id_, lcore) == 1;
+  };
+  for (unsigned lcore = 0; lcore < RTE_MAX_LCORE && polls(caller); ++lcore) {
+    if (lcore == caller) share.first = share.step;
+    if (polls(lcore)) ++share.step;
+  }
+  share.step = std::max(share.step, 1U);
+  return share;
+}
+
 std::int32_t Services::run_poller(void* self) noexcept {
-  PollerTarget& poller_target = static_cast<Services*>(self)->poller_target_;
-  if (!poller_target.gate.enter()) return -EAGAIN;
-  const unsigned moved = poller_target.qp->poll(RxQp::Role::kPoller);
-  poller_target.gate.leave();
+  auto& services = *static_cast<Services*>(self);
+  const unsigned count = services.pollers_.count.load(std::memory_order_relaxed);
+  const Share share = count > 1 ? services.share_of_caller() : Share{};
+  unsigned moved = 0;
+  for (unsigned index = share.first; index < count; index += share.step) {
+    Pollers::Target& target = services.pollers_.targets[index];
+    if (!target.turn.try_lock()) continue;
+    if (target.gate.enter()) {
+      moved += target.qp->poll(RxQp::Role::kPoller);
+      target.gate.leave();
+    }
+    target.turn.unlock();
+  }
   return moved != 0 ? 0 : -EAGAIN;
 }
 

@@ -27,6 +27,7 @@ void StatusBoard::update(const Lifecycle& lifecycle, Instant now) noexcept {
     snapshot.counted.mad[index].set(mad[index].value);
   }
   update_link(lifecycle, now);
+  explain_long_packets();
   // ethdev remembers a removal for good, and would turn every later error into EIO.
   if (!lifecycle.recovery().is_removed() && ethdev_.state == RTE_ETH_DEV_REMOVED) {
     ethdev_.state = RTE_ETH_DEV_ATTACHED;
@@ -37,8 +38,9 @@ void StatusBoard::update_link(const Lifecycle& lifecycle, Instant now) noexcept 
   const hca::OpenPort& device = lifecycle.device();
   const std::optional<ipoib::Membership> group = lifecycle.broadcast_group();
   const std::uint32_t mbps = device.status.nominal_mbps();
-  const std::uint32_t mtu = ipoib::ip_mtu(group ? group->path.mtu : device.identity.max_mtu);
-  port_.snapshot.max_mtu.store(mtu, std::memory_order_relaxed);
+  if (group) set_link_mtu(ipoib::ip_mtu(group->path.mtu));
+  port_.snapshot.max_mtu.store(port_.devargs.mtu.value_or(link_mtu_), std::memory_order_relaxed);
+  port_.snapshot.link_mtu.store(link_mtu_, std::memory_order_relaxed);
   port_.snapshot.link_mbps.store(mbps, std::memory_order_relaxed);
 
   rte_eth_link link{};
@@ -59,8 +61,8 @@ void StatusBoard::update_link(const Lifecycle& lifecycle, Instant now) noexcept 
       log(explained_.empty() ? Level::kInfo : Level::kNotice, port_.name,
           "link up: {} port {}, LID {}, QPN {:#x}, P_Key {:#06x}, MTU {}, {} Gb/s",
           device.status.device, device.identity.port, raw(device.status.lid),
-          raw(lifecycle.data_path()->receive_qpn()), raw(lifecycle.data_path()->pkey()->key), mtu,
-          mbps / 1000);
+          raw(lifecycle.data_path()->receive_qpn()), raw(lifecycle.data_path()->pkey()->key),
+          link_mtu_, mbps / 1000);
     }
     explained_.clear();
   }
@@ -70,6 +72,24 @@ void StatusBoard::update_link(const Lifecycle& lifecycle, Instant now) noexcept 
     explain_link(lifecycle);
     next_explanation_ = now + kExplanationDelay;
   }
+}
+
+void StatusBoard::explain_long_packets() noexcept {
+  const auto has_dropped = [](const Counters& counters) {
+    return counters.outbound_drops[raw(ipoib::Drop::over_path_mtu)].get() != 0;
+  };
+  const Snapshot::Totals& counted = port_.snapshot.counted;
+  if (long_packets_explained_ ||
+      (!has_dropped(counted.service) &&
+       std::ranges::none_of(std::span{counted.tx}.first(port_.run.tx_queues), has_dropped))) {
+    return;
+  }
+  long_packets_explained_ = true;
+  log(Level::kWarning, port_.name,
+      "dropped a packet that is too long: the link carries IP packets of {} bytes, and a path to a "
+      "peer may carry less. tx_over_path_mtu counts them. Lower the application's MTU, or "
+      "raise the partition's in the subnet manager",
+      link_mtu_);
 }
 
 void StatusBoard::explain_link(const Lifecycle& lifecycle) noexcept {

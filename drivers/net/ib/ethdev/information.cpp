@@ -12,7 +12,9 @@ int get_info(rte_eth_dev* dev, rte_eth_dev_info* info) noexcept {
   info->max_mtu = snapshot.max_mtu.load(std::memory_order_relaxed);
   info->max_rx_pktlen = info->max_mtu + RTE_ETHER_HDR_LEN + RTE_ETHER_CRC_LEN;
   info->min_rx_bufsize = kSmallestBuffer;
-  info->max_mac_addrs = 1;
+  info->max_mac_addrs = kMostMacs;
+  info->dev_capa = RTE_ETH_DEV_CAPA_RUNTIME_RX_QUEUE_SETUP |
+                   RTE_ETH_DEV_CAPA_RUNTIME_TX_QUEUE_SETUP | RTE_ETH_DEV_CAPA_FLOW_RULE_KEEP;
   info->max_rx_queues = kMaxQueues;
   info->max_tx_queues = snapshot.max_tx_queues;
   info->speed_capa = rte_eth_speed_bitflag(snapshot.link_mbps.load(std::memory_order_relaxed),

@@ -1,4 +1,6 @@
 // Configuring, starting, stopping and closing a port.
+#include <rte_mbuf_dyn.h>
+
 #include "ethdev/operations.hpp"
 #include "inspection.hpp"
 
@@ -11,10 +13,11 @@ int configure(rte_eth_dev* dev) noexcept {
     if (conf.rxmode.mq_mode != RTE_ETH_MQ_RX_NONE && conf.rxmode.mq_mode != RTE_ETH_MQ_RX_RSS) {
       fail(ENOTSUP, "of the multi-queue receive modes only RSS is supported");
     }
-    if (conf.txmode.mq_mode != RTE_ETH_MQ_TX_NONE || conf.lpbk_mode != 0) {
-      fail(ENOTSUP, "DCB, VMDq and loopback mode are not supported");
+    if (conf.txmode.mq_mode != RTE_ETH_MQ_TX_NONE) fail(ENOTSUP, "DCB and VMDq are not supported");
+    if (const unsigned needed = port.flows.queues_needed(); needed > dev->data->nb_rx_queues) {
+      fail(EINVAL, "a flow rule names receive queue {}: destroy it first, or keep the queue",
+           needed - 1);
     }
-    if (conf.intr_conf.rxq != 0) fail(ENOTSUP, "receive interrupts are not supported: poll");
     if (conf.link_speeds != RTE_ETH_LINK_SPEED_AUTONEG) {
       fail(ENOTSUP, "the subnet manager sets the link's speed: leave link_speeds at 0");
     }
@@ -25,11 +28,8 @@ int configure(rte_eth_dev* dev) noexcept {
   });
 }
 
-bool scatters(const rte_eth_dev* dev) {
-  return (dev->data->dev_conf.rxmode.offloads & RTE_ETH_RX_OFFLOAD_SCATTER) != 0;
-}
-
 void check_mtu_fits(const rte_eth_dev* dev, rte_mempool* pool, std::uint16_t mtu) {
+  mtu = std::min(mtu, snapshot_of(dev).link_mtu.load());
   if (scatters(dev) || mtu <= mtu_of_one_mbuf(pool)) return;
   fail(EINVAL,
        "an MTU of {} is over {}, the most that an mbuf of pool {} holds: use larger mbufs, or "
@@ -45,30 +45,35 @@ bool promises_no_chains(const rte_eth_dev* dev) {
 
 RunConfig prepare_to_run(rte_eth_dev* dev, PortState& port, const Lifecycle& lifecycle) {
   const rte_eth_dev_data& data = *dev->data;
-  if (data.nb_rx_queues == 0) {
-    fail(EINVAL, "set up a receive queue, even if nothing reads it: ARP replies need its mbufs");
+  const std::uint64_t rx_offloads = data.dev_conf.rxmode.offloads;
+  keep_places_for_queues(dev, port);
+  open_interrupts(dev, port);
+  int timestamp_offset = -1;
+  std::uint64_t timestamp_flag = 0;
+  if ((rx_offloads & RTE_ETH_RX_OFFLOAD_TIMESTAMP) != 0 &&
+      rte_mbuf_dyn_rx_timestamp_register(&timestamp_offset, &timestamp_flag) != 0) {
+    fail(rte_errno, "the mbuf has no room for a timestamp: {}", rte_strerror(rte_errno));
   }
-  const auto require = [](const auto& queues, unsigned count, std::string_view kind) {
-    for (unsigned index = 0; index < count; ++index) {
-      if (!queues[index]) fail(EINVAL, "{} queue {} is not set up", kind, index);
-    }
-  };
-  require(port.queues.rx, data.nb_rx_queues, "receive");
-  require(port.queues.tx, data.nb_tx_queues, "send");
-
   for (const auto& queue : std::span{port.queues.rx}.first(data.nb_rx_queues)) {
     check_mtu_fits(dev, queue->pool, data.mtu);
-    queue->offloads = data.dev_conf.rxmode.offloads;
-    queue->rings.started = !queue->deferred_start;
+    queue->offloads = rx_offloads;
+    queue->annotations = rx_offloads & (kRxChecksumOffloads | RTE_ETH_RX_OFFLOAD_TIMESTAMP);
+    queue->timestamp_offset = timestamp_offset;
+    queue->timestamp_flag = timestamp_flag;
+    queue->inbox.started = queue->is_set_up && !queue->deferred_start;
   }
   for (const auto& queue : std::span{port.queues.tx}.first(data.nb_tx_queues)) {
-    queue->started = !queue->deferred_start;
+    queue->has_checksums = (data.dev_conf.txmode.offloads & kTxChecksumOffloads) != 0;
+    queue->started = queue->is_set_up && !queue->deferred_start;
   }
-  const unsigned mbufs = mbufs_to_hold(kGrhSize + bytes_in(lifecycle.device().identity.max_mtu),
-                                       port.queues.rx.front()->pool);
   return {.rx_queues = data.nb_rx_queues,
           .tx_queues = data.nb_tx_queues,
-          .mbufs_per_entry = scatters(dev) ? std::min(mbufs, hca::kMaxReceiveSges - 1) : 1,
+          .rx_qps = port.devargs.rx_qps_for(data.nb_rx_queues),
+          .longest_completion =
+              static_cast<std::uint32_t>(kGrhSize + bytes_in(lifecycle.device().identity.max_mtu)),
+          .scatter = scatters(dev),
+          .loopback = data.dev_conf.lpbk_mode != 0,
+          .timestamp_offset = timestamp_offset,
           .simd = choose_simd(),
           .no_chains = promises_no_chains(dev),
           .link_events = data.dev_conf.intr_conf.lsc != 0,
@@ -82,7 +87,7 @@ void publish_queue_states(rte_eth_dev* dev, const PortState& port) {
   };
   for (unsigned index = 0; index < dev->data->nb_rx_queues; ++index) {
     dev->data->rx_queue_state[index] =
-        state(index < port.run.rx_queues && port.queues.rx[index]->rings.started);
+        state(index < port.run.rx_queues && port.queues.rx[index]->inbox.started);
   }
   for (unsigned index = 0; index < dev->data->nb_tx_queues; ++index) {
     dev->data->tx_queue_state[index] =
@@ -95,9 +100,12 @@ int start(rte_eth_dev* dev) noexcept {
     const RunConfig config = port.with([dev](PortState& state, const Lifecycle& lifecycle) {
       return prepare_to_run(dev, state, lifecycle);
     });
-    port.start(config, dev->data->mtu);
-    dev->data->scattered_rx = config.mbufs_per_entry > 1;
-    port.with([dev](PortState& state, Lifecycle&) { publish_queue_states(dev, state); });
+    port.start(config);
+    port.with([dev](PortState& state, Lifecycle&) {
+      dev->data->scattered_rx = std::ranges::any_of(
+          state.rx_buffers, [](const auto& buffers) { return buffers->mbufs_per_entry() > 1; });
+      publish_queue_states(dev, state);
+    });
   });
 }
 
@@ -108,10 +116,26 @@ int stop(rte_eth_dev* dev) noexcept {
   });
 }
 
-// ethdev has compared it with max_mtu, which is the broadcast group's once that is joined.
+// ethdev has compared it with max_mtu.
 int set_mtu(rte_eth_dev* dev, std::uint16_t mtu) noexcept {
   return on_locked_port(dev, [=](PortState& port, const Lifecycle&) {
     for (const auto& queue : port.rx_queues()) check_mtu_fits(dev, queue->pool, mtu);
+  });
+}
+
+// The clock of the receive timestamps: the adapter's on the direct path, and else the TSC.
+int read_clock(rte_eth_dev* dev, std::uint64_t* ticks) noexcept {
+  return on_locked_port(dev, [=](PortState&, const Lifecycle& lifecycle) {
+    const DataPath* const path = lifecycle.data_path();
+    if (path == nullptr || !lifecycle.is_open())
+      fail(ENETDOWN, "the clock can be read only while the port runs");
+    *ticks = rte_get_tsc_cycles();
+    if (path->access() != hca::Access::kDirect) return;
+    ibv_values_ex values{.comp_mask = IBV_VALUES_MASK_RAW_CLOCK, .raw_clock = {}};
+    if (const int error = ibv_query_rt_values_ex(lifecycle.device().context, &values)) {
+      fail(error, "cannot read the adapter's clock: {}", errno_text(error));
+    }
+    *ticks = values.raw_clock.tv_nsec;
   });
 }
 
@@ -138,7 +162,8 @@ void add_lifecycle(eth_dev_ops& operations) {
   operations.dev_start = start;
   operations.dev_stop = stop;
   operations.dev_close = [](rte_eth_dev* dev) {
-    return on_port(dev, [](Port& port) {
+    return on_port(dev, [dev](Port& port) {
+      close_interrupts(dev);
       port.close();
       Services::give_back_idle();
     });
@@ -153,6 +178,7 @@ void add_lifecycle(eth_dev_ops& operations) {
     return on_port(dev, [](Port& port) { port.set_link(false); });
   };
   operations.mtu_set = set_mtu;
+  operations.read_clock = read_clock;
   operations.is_removed = is_removed;
   operations.eth_dev_priv_dump = dump;
 }

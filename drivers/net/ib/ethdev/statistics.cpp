@@ -21,6 +21,9 @@ constexpr auto kNamedStats = std::to_array<NamedStat>({
     {Stat::kRxFlushed, "rx_flushed", Total::kMissed},
     {Stat::kRxTooLong, "rx_too_long", Total::kInputErrors},
     {Stat::kRxControlOverflow, "rx_control_overflow", Total::kNone},
+    {Stat::kRxCrossed, "rx_crossed", Total::kNone},
+    {Stat::kRxFlowDropped, "rx_flow_dropped", Total::kNone},
+    {Stat::kRxPinsRenewed, "rx_pins_renewed", Total::kNone},
     {Stat::kTxBadLength, "tx_bad_length", Total::kOutputErrors},
     {Stat::kTxBadOffload, "tx_bad_offload", Total::kOutputErrors},
     {Stat::kTxExceptionRingFull, "tx_handover_full", Total::kNone},
@@ -34,7 +37,7 @@ constexpr auto kNamedStats = std::to_array<NamedStat>({
 
 // By Gauge.
 constexpr std::array kGaugeNames{"ib_mbufs_held", "ib_mbufs_quarantined", "ib_wedged",
-                                 "ib_neighbours"};
+                                 "ib_neighbours", "ib_rx_qps"};
 
 // The others are filters, as in an Ethernet adapter.
 bool is_input_error(std::size_t drop) {
@@ -49,8 +52,8 @@ void for_each_block(const Snapshot::Totals& first, Totals& second, const Visit& 
   for (std::size_t queue = 0; queue < kMaxQueues; ++queue) {
     visit(first.rx[queue], second.rx[queue]);
     visit(first.tx[queue], second.tx[queue]);
+    visit(first.rx_qps[queue], second.rx_qps[queue]);
   }
-  visit(first.poller, second.poller);
   visit(first.service, second.service);
 }
 
@@ -104,6 +107,12 @@ void for_each_xstat(const Snapshot& snapshot, const Visit& visit) {
   for (std::size_t index = 0; index < names.size(); ++index) {
     visit("mad_", names[index].name,
           snapshot.counted.mad[index].get() - snapshot.at_last_reset.mad[index].get());
+  }
+  // Last, because their number changes with the configuration.
+  for (std::size_t qp = 0; qp < snapshot.gauges[raw(Gauge::kRxQps)].get(); ++qp) {
+    visit("rx_qp", fmt::format("{}_packets", qp),
+          since(snapshot.at_last_reset.rx_qps[qp][Stat::kRxArrivals],
+                snapshot.counted.rx_qps[qp][Stat::kRxArrivals]));
   }
 }
 

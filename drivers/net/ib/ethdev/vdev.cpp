@@ -1,4 +1,8 @@
 // Registers net_ib with the vdev bus, and makes and removes its ports.
+#include <rte_devargs.h>
+
+#include <sstream>
+
 #include "compat/version_check.hpp"
 #include "ethdev/operations.hpp"
 #include "memory/memory_map.hpp"
@@ -23,6 +27,8 @@ eth_dev_ops primary_operations() {
   add_lifecycle(operations);
   add_queues(operations);
   add_filters(operations);
+  add_flow_rules(operations);
+  add_interrupts(operations);
   return operations;
 }
 
@@ -64,9 +70,9 @@ void probe_primary(rte_vdev_device* vdev) {
   EthdevOwner dev{rte_eth_vdev_allocate(vdev, sizeof(Snapshot)), rte_eth_dev_release_port};
   if (!dev) fail(ENOMEM, "cannot allocate an ethdev: there is no free port id, or no DPDK memory");
   // ethdev frees this with rte_free().
-  dev->data->mac_addrs = make_array<rte_ether_addr>(SOCKET_ID_ANY, 1).release();
-  dev->data->dev_flags |=
-      RTE_ETH_DEV_INTR_LSC | RTE_ETH_DEV_INTR_RMV | RTE_ETH_DEV_AUTOFILL_QUEUE_XSTATS;
+  dev->data->mac_addrs = make_array<rte_ether_addr>(SOCKET_ID_ANY, kMostMacs).release();
+  dev->data->dev_flags |= RTE_ETH_DEV_INTR_LSC | RTE_ETH_DEV_INTR_RMV |
+                          RTE_ETH_DEV_AUTOFILL_QUEUE_XSTATS | RTE_ETH_DEV_FLOW_OPS_THREAD_SAFE;
   dev->dev_ops = &operations;
   dev->rx_pkt_burst = rx_burst;
   dev->tx_pkt_burst = tx_burst;
@@ -93,6 +99,7 @@ int remove_device(rte_vdev_device* vdev) noexcept {
   rte_eth_dev* dev = rte_eth_dev_allocated(rte_vdev_device_name(vdev));
   // A secondary process still finds a port that it has closed, since the primary has it.
   if (dev == nullptr || dev->state == RTE_ETH_DEV_UNUSED) return 0;
+  close_interrupts(dev);
   if (const auto port = Port::find(dev->data->port_id)) port->close();
   return rte_eth_dev_release_port(dev);
 }
@@ -109,6 +116,37 @@ int unmap_memory(rte_vdev_device* vdev, void* start, std::uint64_t, std::size_t 
   });
 }
 
+bool is_among_devargs(std::string_view name) {
+  rte_devargs* devargs = nullptr;
+  RTE_EAL_DEVARGS_FOREACH("vdev", devargs) {
+    if (name == devargs->name) return true;
+  }
+  return false;
+}
+
+// For programs that build EAL's arguments themselves. The bus scans again at each hot plug.
+void add_devices_from_environment(void*) noexcept {
+  static bool scanned = false;
+  const char* const text = secure_getenv("IBPMD_VDEV");
+  if (std::exchange(scanned, true) || text == nullptr || rte_eal_process_type() != RTE_PROC_PRIMARY)
+    return;
+  (void)guarded("net_ib", [text] {
+    std::istringstream words{text};
+    for (std::string device; std::getline(words >> std::ws, device, ';');) {
+      if (device.empty()) continue;
+      if (!device.starts_with("net_ib")) {
+        fail(EINVAL,
+             "IBPMD_VDEV holds what would follow --vdev, such as net_ib0,ip=10.0.0.1/24, with ';' "
+             "between ports; not '{:.60}'",
+             device);
+      }
+      if (is_among_devargs(device.substr(0, device.find(',')))) continue;
+      if (rte_devargs_add(RTE_DEVTYPE_VIRTUAL, device.c_str()) != 0)
+        fail(EINVAL, "EAL refuses '{:.60}' of IBPMD_VDEV", device);
+    }
+  });
+}
+
 // constinit: the registering constructor may run before dynamic initialisers, and one of those
 // would then wipe what it registered.
 constinit rte_vdev_driver vdev_driver = [] {
@@ -122,7 +160,9 @@ constinit rte_vdev_driver vdev_driver = [] {
 
 RTE_INIT(register_driver) {
   vdev_driver.driver.name = "net_ib";
-  if (dpdk_matches()) rte_vdev_register(&vdev_driver);
+  if (!dpdk_matches()) return;
+  rte_vdev_register(&vdev_driver);
+  rte_vdev_add_custom_scan(add_devices_from_environment, nullptr);
 }
 
 }  // namespace

@@ -220,6 +220,11 @@ ipoib::Route FabricLink::route(ipoib::AddressHandle handle, Qpn qpn) {
   return data_path_->resources().route(handle, qpn);
 }
 
+ipoib::Route FabricLink::route(ipoib::AddressHandle handle,
+                               const std::shared_ptr<const ipoib::Steering>& steering) {
+  return data_path_->resources().route(handle, steering);
+}
+
 void FabricLink::release(ipoib::AddressHandle handle) { data_path_->resources().release(handle); }
 
 bool FabricLink::send(ipoib::Route route, ipoib::EtherType type, ByteView payload,

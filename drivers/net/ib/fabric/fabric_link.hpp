@@ -46,6 +46,8 @@ class FabricLink final : public ipoib::Link {
   void stop_receiving(const Gid& mgid) override;
   void leave(const Gid& mgid, ipoib::JoinState state) override;
   [[nodiscard]] ipoib::Route route(ipoib::AddressHandle handle, Qpn qpn) override;
+  [[nodiscard]] ipoib::Route route(ipoib::AddressHandle handle,
+                                   const std::shared_ptr<const ipoib::Steering>& steering) override;
   void release(ipoib::AddressHandle handle) override;
   [[nodiscard]] bool send(ipoib::Route route, ipoib::EtherType type, ByteView payload,
                           bool for_application) override;

@@ -42,12 +42,15 @@ void Network::move_to_partition(PKey pkey) {
   const ipoib::Mac mac = interface_->mac();
   interface_ = std::make_unique<ipoib::Interface>(config, link_, process_registry());
   interface_->set_mac(mac, Clock::now());
+  interface_->set_has_more_macs(has_more_macs_);
   interface_->set_promiscuous(promiscuous_);
   interface_->set_all_multicast(all_multicast_);
   interface_->set_multicast_macs(multicast_macs_, Clock::now());
 }
 
 void Network::set_mac(ipoib::Mac mac) { interface_->set_mac(mac, Clock::now()); }
+
+void Network::set_has_more_macs(bool has) { interface_->set_has_more_macs(has_more_macs_ = has); }
 
 void Network::set_promiscuous(bool on) { interface_->set_promiscuous(promiscuous_ = on); }
 
@@ -107,9 +110,32 @@ void Network::attach(const hca::OpenPort& port, DataPath& path, Instant now) {
   const hca::PortStatus& status = port.status;
   link_.connect(path, status.gid);
   attached_as_ = status;
+  tell_steering(path.receivers(), now);
+  interface_->set_loopback(port_.run.loopback, loop_ = std::nullopt);
+  std::vector<Qpn> others = path.send_qpns();
+  others.insert(others.end(), path.receivers().qpns().begin() + 1, path.receivers().qpns().end());
   interface_->attach(
-      {status.gid, status.lid, path.receive_qpn(), path.send_qpns(), status.active_mtu}, now);
+      {status.gid, status.lid, path.receive_qpn(), std::move(others), status.active_mtu}, now);
   on_subnet_change(port);
+}
+
+void Network::tell_steering(const Receivers& receivers, Instant now) {
+  rss_changes_ = port_.rss_changes;
+  const std::vector<Qpn>& qpns = receivers.qpns();
+  // Without RSS nearly every packet is for queue 0, so peers should stay with its QP.
+  if (qpns.size() == 1 || !port_.rss.enabled()) return interface_->set_steering(std::nullopt, now);
+  Rss::Settings settings = port_.rss.settings();
+  for (std::uint8_t& queue : settings.table) queue %= qpns.size();
+  ipoib::Steering steering{qpns, settings.key, settings.hash_types, {}};
+  steering.set_table(settings.table);
+  interface_->set_steering(std::move(steering), now);
+}
+
+void Network::loop_back(DataPath& data_path) {
+  const auto route = interface_->broadcast_group() ? data_path.resources().route_to_self(
+                                                         *attached_as_, data_path.receive_qpn())
+                                                   : std::nullopt;
+  if (std::exchange(loop_, route) != route) interface_->set_loopback(true, route);
 }
 
 void Network::on_subnet_change(const hca::OpenPort& port) {
@@ -138,7 +164,8 @@ Instant Network::poll(Instant now, mad::UmadPort& mad, bool readable, DataPath* 
   if (readable || now >= engine_.next_deadline()) engine_.poll(now, mad);
   link_.report_to(*interface_, now);
   if (data_path != nullptr) {
-    follow_receiver(*data_path, now);
+    follow_receivers(data_path->receivers(), now);
+    if (port_.run.loopback && attached_as_) loop_back(*data_path);
     take_datagrams(*data_path, now);
     take_frames(now);
   }
@@ -151,20 +178,28 @@ Instant Network::poll(Instant now, mad::UmadPort& mad, bool readable, DataPath* 
   return std::min(interface_due, engine_.next_deadline());
 }
 
-void Network::follow_receiver(const DataPath& data_path, Instant now) {
-  const std::uint64_t bursts = data_path.rx_bursts();
+void Network::follow_receivers(const Receivers& receivers, Instant now) {
+  const std::uint64_t bursts = receivers.bursts();
   if (std::exchange(rx_bursts_, bursts) < bursts) interface_->on_polled(now);
-  const Snapshot::Totals& counted = port_.snapshot.counted;
-  const std::uint64_t lost =
-      counted.service[Stat::kRxOutOfBuffer].get() + counted.poller[Stat::kRxControlOverflow].get();
+  Snapshot::Totals& counted = port_.snapshot.counted;
+  std::uint64_t lost = counted.service[Stat::kRxOutOfBuffer].get();
+  for (const Counters& qp : std::span{counted.rx_qps}.first(port_.run.rx_qps)) {
+    lost += qp[Stat::kRxControlOverflow].get();
+  }
   if (std::exchange(arrivals_lost_, lost) != lost) interface_->on_arrivals_lost(now);
+  if (!attached_as_ || receivers.qpns().size() == 1) return;
+  if (rss_changes_ != port_.rss_changes) tell_steering(receivers, now);
+  const std::uint64_t before = interface_->pins_renewed();
+  receivers.first().take_senders([&](Lid lid) { interface_->on_unicast_at_first_qp(lid, now); });
+  counted.service[Stat::kRxPinsRenewed].add(interface_->pins_renewed() - before);
 }
 
 void Network::take_datagrams(DataPath& data_path, Instant now) {
   ExceptionRing::Record record;
-  ExceptionRing& ring = data_path.rx_qp().exceptions();
-  for (unsigned count = 0; count < kDatagramsInStep && ring.pop(record); ++count) {
-    if (attached_as_) interface_->on_control(record.view(), record.arrival, now);
+  for (const auto& qp : data_path.receivers().qps()) {
+    for (unsigned count = 0; count < kDatagramsInStep && qp->exceptions().pop(record); ++count) {
+      if (attached_as_) interface_->on_control(record.view(), record.arrival, now);
+    }
   }
 }
 
@@ -194,12 +229,13 @@ void Network::watch(DataPath& data_path, Instant now) {
   const auto to_self = data_path.resources().route_to_self(*attached_as_, data_path.receive_qpn());
   const std::optional<TxQp::Progress> sends = data_path.control_progress();
   if (!sends) return;
-  const RxQp& rx_qp = data_path.rx_qp();
-  Watchdog::Observation seen{.receives = rx_qp.completions(),
-                             .service_posted = sends->posted,
-                             .service_completed = sends->completed};
+  const RxQp& rx_qp = data_path.receivers().first();
+  Watchdog::Observation seen{
+      .receives = port_.snapshot.counted.rx_qps.front()[Stat::kRxArrivals].get(),
+      .service_posted = sends->posted,
+      .service_completed = sends->completed};
   using Role = RxQp::Role;
-  for (const Role role : {Role::kApplication, Role::kPoller, Role::kStandIn}) {
+  for (const Role role : {Role::kApplication, Role::kHelper, Role::kPoller, Role::kStandIn}) {
     seen.polls += rx_qp.polls(role);
   }
   for (const Counters& queue : port_.snapshot.counted.tx) {

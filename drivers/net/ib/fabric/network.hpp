@@ -17,6 +17,7 @@ class Network {
 
   // The application's receive filter.
   void set_mac(ipoib::Mac mac);
+  void set_has_more_macs(bool has);
   void set_promiscuous(bool on);
   void set_all_multicast(bool on);
   void set_multicast_macs(std::vector<ipoib::Mac> macs);
@@ -28,6 +29,7 @@ class Network {
 
   // Does what is due, and returns when to call again. `readable`: a MAD is waiting.
   Instant poll(Instant now, mad::UmadPort& mad, bool readable, DataPath* data_path);
+  [[nodiscard]] bool is_congested() const noexcept { return link_.is_congested(); }
   [[nodiscard]] bool is_stalled() const noexcept { return stalled_; }
   // For a port that has stopped. poll() sends the leaves, which count as cleanups until they end.
   void leave_groups() { link_.leave_groups(); }
@@ -45,7 +47,9 @@ class Network {
   void on_subnet_change(const hca::OpenPort& port);
   void take_datagrams(DataPath& data_path, Instant now);
   void take_frames(Instant now);
-  void follow_receiver(const DataPath& data_path, Instant now);
+  void follow_receivers(const Receivers& receivers, Instant now);
+  void tell_steering(const Receivers& receivers, Instant now);
+  void loop_back(DataPath& data_path);
   void watch(DataPath& data_path, Instant now);
 
   PortState& port_;
@@ -54,12 +58,15 @@ class Network {
   FabricLink link_;
   std::unique_ptr<ipoib::Interface> interface_;
 
+  bool has_more_macs_ = false;
   bool promiscuous_ = false;
   bool all_multicast_ = false;
   std::vector<ipoib::Mac> multicast_macs_;
 
   std::optional<hca::PortStatus> attached_as_;
   bool subscribed_ = false;
+  std::uint64_t rss_changes_ = 0;
+  std::optional<ipoib::Route> loop_;
 
   std::optional<Watchdog> watchdog_;
   bool stalled_ = false;

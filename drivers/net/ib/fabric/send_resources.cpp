@@ -64,7 +64,50 @@ void SendResources::release(ipoib::AddressHandle handle) {
   const auto index = static_cast<std::uint32_t>(handle);
   if (--handles_[index].references != 0) return;
   by_path_.erase(handles_[index].entry);
-  retired_.push_back({Clock::now(), false, index});
+  retired_.push_back({Clock::now(), Kind::kHandle, index});
+}
+
+ipoib::Route SendResources::route(ipoib::AddressHandle handle,
+                                  const std::shared_ptr<const ipoib::Steering>& steering) {
+  auto known = numbers_.find(steering.get());
+  if (known == numbers_.end()) {
+    std::shared_ptr<const Rss> rss = rss_of(*steering);
+    if (!rss || (free_numbers_.empty() && steered_.size() == SteeringTable::kCapacity)) {
+      return route(handle, steering->qpns.front());
+    }
+    if (free_numbers_.empty()) {
+      steered_.emplace_back();
+      free_numbers_.push_back(steered_.size() - 1);
+    }
+    known = numbers_.emplace(steering.get(), free_numbers_.back()).first;
+    free_numbers_.pop_back();
+    steering_.set(known->second, *rss, steering->qpns.data());
+    steered_[known->second] = {steering, std::move(rss)};
+  }
+  return addresses_.steered_route(static_cast<std::uint32_t>(handle), known->second);
+}
+
+std::shared_ptr<const Rss> SendResources::rss_of(const ipoib::Steering& steering) {
+  constexpr std::size_t kMostHashers = 128;  // Of 38 KiB each.
+  const Rss::Settings settings{steering.key, steering.hash_types, steering.table()};
+  if (hashers_.size() >= kMostHashers && !hashers_.contains(settings)) {
+    std::erase_if(hashers_, [](const auto& entry) { return entry.second.expired(); });
+    if (hashers_.size() >= kMostHashers) return nullptr;
+  }
+  std::weak_ptr<const Rss>& shared = hashers_[settings];
+  std::shared_ptr<const Rss> rss = shared.lock();
+  if (!rss) shared = rss = std::unique_ptr<const Rss>{new Rss{settings}};
+  return rss;
+}
+
+void SendResources::retire_unused_steering(Instant now) {
+  if (now < next_steering_sweep_) return;
+  next_steering_sweep_ = now + kRetirement;
+  std::erase_if(numbers_, [&](const auto& entry) {
+    if (steered_[entry.second].steering.use_count() != 1) return false;
+    retired_.push_back({now, Kind::kSteeredPeer, entry.second});
+    return true;
+  });
 }
 
 std::optional<ipoib::Route> SendResources::route_to_self(const hca::PortStatus& port, Qpn qpn) {
@@ -87,9 +130,10 @@ void SendResources::poll(Instant now) {
   const std::uint32_t generation = regions_.generation();
   if (std::exchange(regions_generation_, generation) != generation) {
     for (const std::uint32_t slot : regions_.take_forgotten()) {
-      retired_.push_back({now, true, slot});
+      retired_.push_back({now, Kind::kRegion, slot});
     }
   }
+  retire_unused_steering(now);
   destroy_retired(now);
 }
 
@@ -117,11 +161,11 @@ void SendResources::destroy_retired(Instant now) {
   if (retired_.front().when > grace_covers_) {
     if (retired_.front().when > now - kRetirement) return;
     grace_covers_ = now - kRetirement;
-    queues_in_grace_ = (1U << port_.run.tx_queues) - 1;
+    queues_in_grace_ = set_of_first(port_.run.tx_queues);
   }
   // A thread that was preempted in a burst can hold a route for any length of time.
   for (unsigned index = 0; index < port_.run.tx_queues; ++index) {
-    if (port_.queues.tx[index]->gate.is_empty()) queues_in_grace_ &= ~(1U << index);
+    if (port_.queues.tx[index]->gate.is_empty()) queues_in_grace_ &= ~set_of_one(index);
   }
   while (queues_in_grace_ == 0 && !retired_.empty() && retired_.front().when <= grace_covers_) {
     destroy(retired_.front());
@@ -132,7 +176,10 @@ void SendResources::destroy_retired(Instant now) {
 // Commands run in order, so the index can be given out again at once.
 void SendResources::destroy(const Retired& retired) {
   const std::uint32_t index = retired.index;
-  if (retired.is_region) {
+  if (retired.kind == Kind::kSteeredPeer) {
+    free_numbers_.push_back(index);
+    steered_[index] = {};
+  } else if (retired.kind == Kind::kRegion) {
     commands_.run("deregistering memory",
                   [=](hca::Adapter& adapter) { adapter.remove_region(index); });
     regions_.release(index);

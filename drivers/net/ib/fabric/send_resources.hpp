@@ -1,4 +1,5 @@
-// The address handles and memory keys that sends refer to, made and destroyed while bursts run.
+// The address handles, steering tables and memory keys that sends refer to, made and destroyed
+// while bursts run.
 #pragma once
 
 #include <deque>
@@ -18,11 +19,12 @@ class SendResources : public std::enable_shared_from_this<SendResources> {
  public:
   using Acquired = std::function<void(Result<ipoib::AddressHandle>)>;
 
-  SendResources(PortState& port, CommandThread& commands, hca::Access access)
-      : port_{port}, commands_{commands}, addresses_{access} {}
+  SendResources(PortState& port, CommandThread& commands, bool compact_av)
+      : port_{port}, commands_{commands}, addresses_{compact_av} {}
 
   // What bursts read.
   [[nodiscard]] hca::Addresses& addresses() noexcept { return addresses_; }
+  [[nodiscard]] const SteeringTable& steering() const noexcept { return steering_; }
   [[nodiscard]] RegionTable& regions() noexcept { return regions_; }
 
   // Gives one reference to the handle for a path: at once if there is one, else after a command.
@@ -31,6 +33,9 @@ class SendResources : public std::enable_shared_from_this<SendResources> {
   [[nodiscard]] ipoib::Route route(ipoib::AddressHandle handle, Qpn qpn) const noexcept {
     return addresses_.route(static_cast<std::uint32_t>(handle), qpn);
   }
+  // To its first QP alone, if there is no room for another peer, or for another key and table.
+  [[nodiscard]] ipoib::Route route(ipoib::AddressHandle handle,
+                                   const std::shared_ptr<const ipoib::Steering>& steering);
 
   // For the watchdog. Nothing until there is a handle, which the first call asks for.
   [[nodiscard]] std::optional<ipoib::Route> route_to_self(const hca::PortStatus& port, Qpn qpn);
@@ -46,12 +51,19 @@ class SendResources : public std::enable_shared_from_this<SendResources> {
     std::multimap<Key, std::uint32_t>::iterator entry;
     std::uint32_t references = 0;
   };
+  struct SteeredPeer {
+    std::shared_ptr<const ipoib::Steering> steering;
+    std::shared_ptr<const Rss> rss;
+  };
+  enum class Kind : std::uint8_t { kHandle, kRegion, kSteeredPeer };
   struct Retired {
     Instant when;
-    bool is_region;
+    Kind kind;
     std::uint32_t index;
   };
 
+  [[nodiscard]] std::shared_ptr<const Rss> rss_of(const ipoib::Steering& steering);
+  void retire_unused_steering(Instant now);
   void register_missed_memory();
   void destroy_retired(Instant now);
   void destroy(const Retired& retired);
@@ -67,11 +79,18 @@ class SendResources : public std::enable_shared_from_this<SendResources> {
   std::vector<std::uint32_t> free_indices_;
   std::uint32_t regions_generation_ = 0;
 
+  SteeringTable steering_;
+  std::vector<SteeredPeer> steered_;  // By number.
+  std::vector<std::uint32_t> free_numbers_;
+  std::map<const ipoib::Steering*, std::uint32_t> numbers_;
+  std::map<Rss::Settings, std::weak_ptr<const Rss>> hashers_;  // Peers that spread alike share one.
+  Instant next_steering_sweep_{};
+
   std::deque<Retired> retired_;
   // What was retired before this may go, once the queues in the mask have been seen to leave a
   // burst.
   Instant grace_covers_{};
-  std::uint32_t queues_in_grace_ = 0;
+  std::uint64_t queues_in_grace_ = 0;
 };
 
 }  // namespace ibpmd::driver

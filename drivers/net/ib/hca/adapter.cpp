@@ -1,8 +1,8 @@
 #include "hca/adapter.hpp"
 
+#include <fcntl.h>
 #include <numa.h>
 
-#include "hca/self_check.hpp"
 #include "ibpmd/ib/text.hpp"
 
 namespace ibpmd::driver::hca {
@@ -74,12 +74,25 @@ BuiltQueues Adapter::build_queues(const QueuePlan& plan) {
     shape.pkey_index = built.pkey ? built.pkey->index : 0;
     return fresh->endpoints.emplace_back(device(), shape);
   };
-  EndpointShape first{.receive_entries = plan.receive_entries, .receive_sges = plan.receive_sges};
-  if (plan.single_qp) {
-    first.send_entries = plan.send_entries.empty() ? kServiceEntries : plan.send_entries.front();
-    first.copy_bytes = kQueueCopyBytes;
+  fresh->channel.reset(
+      made(ibv_create_comp_channel(device().context()), "create a completion channel"));
+  built.channel = fresh->channel.get();
+  done(fcntl(built.channel->fd, F_SETFL, O_NONBLOCK), "set up the completion channel");
+  const DirectOptions options = built.access == Access::kDirect ? direct_options_ : DirectOptions{};
+  built.compact_av = options.compact_av;
+  for (const ReceivePlan& receive : plan.receive) {
+    const bool scratch =
+        !plan.may_omit_scratch || !(receive.holds_any_datagram || options.overlong_is_harmless);
+    EndpointShape shape{.receive_entries = receive.entries,
+                        .receive_sges = receive.mbufs + (scratch ? 1 : 0),
+                        .channel = built.channel};
+    if (plan.single_qp) {
+      shape.send_entries = plan.send_entries.empty() ? kServiceEntries : plan.send_entries.front();
+      shape.copy_bytes = kQueueCopyBytes;
+    }
+    built.receive.push_back(add(shape).receive_queue());
+    if (!scratch) built.receive.back().buffer = {};
   }
-  built.receive = add(first).receive_queue();
   if (plan.single_qp) {
     built.send.push_back(fresh->endpoints.front().send_queue());
   } else {
@@ -119,7 +132,10 @@ void Adapter::choose_access(const QueuePlan& plan, BuiltQueues& built) {
   if (!identity.is_mlx5) {
     built.why_not_direct = built.port.status.device + " is not an mlx5 adapter";
   } else if (plan.check_direct_path && built.pkey) {
-    if (const auto problem = check_direct_path(device(), built.port.status)) {
+    direct_options_ = {plan.may_compact_av,
+                       plan.may_omit_scratch &&
+                           !std::ranges::all_of(plan.receive, &ReceivePlan::holds_any_datagram)};
+    if (const auto problem = check_direct_path(device(), built.port.status, direct_options_)) {
       built.why_not_direct = "its self-check failed: " + *problem;
     }
   }

@@ -5,6 +5,7 @@
 #include <list>
 
 #include "hca/endpoint.hpp"
+#include "hca/self_check.hpp"
 #include "ibpmd/mad/umad.hpp"
 #include "memory/regions.hpp"
 
@@ -22,14 +23,21 @@ struct PortReading {
   std::optional<std::uint32_t> out_of_buffer;
 };
 
+struct ReceivePlan {
+  std::uint32_t entries = 0;
+  std::uint32_t mbufs = 0;  // In each WQE.
+  bool holds_any_datagram = false;
+};
+
 struct QueuePlan {
   std::optional<PKey> pkey;
   std::optional<Access> access;          // Nothing for the best that works.
   std::optional<bool> relaxed_ordering;  // Likewise.
   bool check_direct_path = true;  // And relaxed ordering. If not, the last choice of that stands.
   bool single_qp = false;
-  std::uint32_t receive_entries = 0;
-  std::uint32_t receive_sges = 0;
+  bool may_compact_av = true;
+  bool may_omit_scratch = true;
+  std::vector<ReceivePlan> receive;
   std::vector<std::uint32_t> send_entries;
   std::vector<Extent> receive_memory;
 };
@@ -42,7 +50,9 @@ struct BuiltQueues {
   Access access = Access::kVerbs;
   std::string why_not_direct;
   std::string why_not_relaxed;
-  QueueView receive;
+  bool compact_av = false;
+  std::vector<QueueView> receive;  // Their `buffer` is empty if their WQEs need no scratch SGE.
+  ibv_comp_channel* channel = nullptr;  // Non-blocking, for the events of their CQs.
   std::vector<QueueView> send;
   std::optional<QueueView> service;  // Nothing with single_qp.
   std::vector<Region> receive_regions;
@@ -79,7 +89,8 @@ class Adapter {
     std::vector<MemoryRegion> receive_regions;
     std::map<std::uint32_t, MemoryRegion> send_regions;
     std::vector<AddressHandle> addresses;
-    std::list<Endpoint> endpoints;  // The first receives.
+    CompletionChannel channel;
+    std::list<Endpoint> endpoints;  // The first attaches to groups.
   };
 
   // What a reset does not change.
@@ -97,6 +108,7 @@ class Adapter {
 
   std::optional<Guids> guids_;
   bool relaxed_ordering_ = false;
+  DirectOptions direct_options_;  // As the last self-check found.
   // They die in the reverse order, also when the port has long been closed.
   std::unique_ptr<mad::UmadPort> mad_;
   std::optional<Device> device_;

@@ -15,16 +15,17 @@ struct AddressView {
   const mlx5_wqe_av* vector = nullptr;  // On mlx5 only.
 };
 
-// A route's first four bytes are the QPN, big-endian. On the direct path, a route without a GRH
-// is bytes 8 to 15 of mlx5's address vector, so that sending needs no second look-up. Any other
-// ends with an index into this table. The "extended vector" bit tells the two apart.
+// A route's first four bytes are the QPN and two flags, big-endian. A compact route is bytes 8 to
+// 15 of mlx5's compact address vector, so that sending needs no second look-up. Any other has the
+// "extended vector" flag, and ends with an index into this table. In a steered route the number of
+// a peer in the SteeringTable stands in for the QPN.
 class Addresses {
  public:
   // More than there are LIDs, since a retired handle keeps its place for a while.
   static constexpr std::uint32_t kCapacity = 1U << 17;
 
-  explicit Addresses(Access access)
-      : access_{access},
+  explicit Addresses(bool compact)
+      : compact_{compact},
         // calloc leaves the pages that are never used untouched.
         views_{static_cast<AddressView*>(std::calloc(kCapacity, sizeof(AddressView))), std::free} {
     if (!views_) throw std::bad_alloc{};
@@ -35,17 +36,29 @@ class Addresses {
 
   [[nodiscard]] ipoib::Route route(std::uint32_t index, Qpn qpn) const noexcept {
     const mlx5_wqe_av* vector = views_[index].vector;
-    if (access_ == Access::kDirect && vector->grh_gid_fl == 0) {
-      return make(raw(qpn) | MLX5_EXTENDED_UD_AV, load<std::uint32_t>(&vector->stat_rate_sl));
+    if (compact_ && vector->grh_gid_fl == 0) {
+      return make(raw(qpn), load<std::uint32_t>(&vector->stat_rate_sl));
     }
-    return make(raw(qpn), index);
+    return make(raw(qpn) | MLX5_EXTENDED_UD_AV, index);
+  }
+  [[nodiscard]] ipoib::Route steered_route(std::uint32_t index, std::uint32_t peer) const noexcept {
+    return route(index, Qpn{peer | kSteered});
+  }
+  // Of a steered route.
+  [[nodiscard]] static ipoib::Route with_qpn(ipoib::Route route, Qpn qpn) noexcept {
+    return make((big_endian(halves(route).qpn) & MLX5_EXTENDED_UD_AV) | raw(qpn),
+                halves(route).rest);
   }
 
-  [[nodiscard]] static bool is_self_contained(ipoib::Route route) noexcept {
-    return (halves(route).qpn & big_endian<std::uint32_t>(MLX5_EXTENDED_UD_AV)) != 0;
+  // And not steered.
+  [[nodiscard]] static bool is_compact(ipoib::Route route) noexcept {
+    return (halves(route).qpn & big_endian<std::uint32_t>(MLX5_EXTENDED_UD_AV | kSteered)) == 0;
+  }
+  [[nodiscard]] static bool is_steered(ipoib::Route route) noexcept {
+    return (halves(route).qpn & big_endian(kSteered)) != 0;
   }
   [[nodiscard]] static std::uint32_t qpn_of(ipoib::Route route) noexcept {
-    return big_endian(halves(route).qpn);
+    return big_endian(halves(route).qpn) & 0xffffff;
   }
   [[nodiscard]] const AddressView& view_of(ipoib::Route route) const noexcept {
     return views_[halves(route).rest];
@@ -56,6 +69,8 @@ class Addresses {
   [[nodiscard]] QKey qkey() const noexcept { return qkey_.load(std::memory_order_relaxed); }
 
  private:
+  static constexpr std::uint32_t kSteered = 1U << 30;
+
   struct Halves {
     std::uint32_t qpn;
     std::uint32_t rest;
@@ -66,7 +81,7 @@ class Addresses {
   }
   static Halves halves(ipoib::Route route) noexcept { return std::bit_cast<Halves>(route); }
 
-  Access access_;
+  bool compact_;
   std::atomic<QKey> qkey_{};
   std::unique_ptr<AddressView[], void (*)(void*)> views_;
 };

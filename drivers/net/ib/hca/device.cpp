@@ -8,6 +8,7 @@
 
 #include <array>
 #include <cstdlib>
+#include <fstream>
 #include <mutex>
 
 #include "ibpmd/ib/sysfs.hpp"
@@ -53,9 +54,13 @@ std::string current_name(const ibv_device* device) {
   return read_sysfs(fmt::format("{}/ibdev", device->dev_path)).value_or(device->name);
 }
 
-std::optional<std::string> read_attribute(const ibv_device* device, std::string_view attribute) {
+std::string_view folder_of_devices(const ibv_device* device) {
   const std::string_view first_folder = device->ibdev_path;
-  const std::string_view parent = first_folder.substr(0, first_folder.rfind('/'));
+  return first_folder.substr(0, first_folder.rfind('/'));
+}
+
+std::optional<std::string> read_attribute(const ibv_device* device, std::string_view attribute) {
+  const std::string_view parent = folder_of_devices(device);
   for (std::string name = current_name(device);;) {
     if (auto text = read_sysfs(fmt::format("{}/{}/{}", parent, name, attribute))) return text;
     const int error = errno;
@@ -71,6 +76,17 @@ std::optional<std::uint64_t> read_number(const ibv_device* device, std::string_v
 
 Guid node_guid_of(const ibv_device* device) {
   return parse_guid(read_attribute(device, "node_guid").value_or("")).value_or(Guid{});
+}
+
+// With or without its domain, in either case.
+bool is_at_pci_address(const ibv_device* device, std::string address) {
+  if (std::ranges::count(address, ':') == 1) address = "0000:" + address;
+  std::ifstream facts{
+      fmt::format("{}/{}/device/uevent", folder_of_devices(device), current_name(device))};
+  for (std::string line; std::getline(facts, line);) {
+    if (strcasecmp(line.c_str(), ("PCI_SLOT_NAME=" + address).c_str()) == 0) return true;
+  }
+  return false;
 }
 
 std::uint8_t lanes_in(std::uint8_t width) {
@@ -140,7 +156,10 @@ class Search {
 
   void visit(ibv_device* device) {
     const std::string name = current_name(device);
-    if (!choice_.device.empty() && choice_.device != name) return note(name);
+    if (!choice_.device.empty() && choice_.device != name &&
+        !is_at_pci_address(device, choice_.device)) {
+      return note(name);
+    }
     try {
       Context context = open_context(device, name);
       if (visit_ports(context.get(), name)) best_context = std::move(context);

@@ -7,14 +7,16 @@ namespace {
 
 constexpr std::size_t kScratchSize = 4160;  // A GRH and the longest datagram, in whole cache lines.
 
-CompletionQueue make_completion_queue(const Device& device, Access access, std::uint32_t entries) {
+CompletionQueue make_completion_queue(const Device& device, Access access, std::uint32_t entries,
+                                      ibv_comp_channel* channel) {
   constexpr std::string_view kStep = "create a completion queue";
   if (access == Access::kVerbs) {
     return CompletionQueue{made(
-        ibv_create_cq(device.context(), static_cast<int>(entries), nullptr, nullptr, 0), kStep)};
+        ibv_create_cq(device.context(), static_cast<int>(entries), nullptr, channel, 0), kStep)};
   }
   ibv_cq_init_attr_ex attributes{};
   attributes.cqe = entries;
+  attributes.channel = channel;
   mlx5dv_cq_init_attr direct{};  // Or else the environment would choose the size of an entry.
   direct.comp_mask = MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE;
   direct.cqe_size = sizeof(mlx5_cqe64);
@@ -35,12 +37,12 @@ Endpoint::Endpoint(const Device& device, const EndpointShape& shape) {
   make_buffers(device, shape);
   make_thread_domain(device);
   // A QP that fails completes every entry, signalled or not, so each CQ has room for them all.
-  // On the direct path an entry that sends nothing is two requests.
   if (shape.send_entries != 0) {
-    send_completions_ = make_completion_queue(device, shape.access, 2 * shape.send_entries - 1);
+    send_completions_ = make_completion_queue(device, shape.access, shape.send_entries, nullptr);
   }
   if (shape.receive_entries != 0) {
-    receive_completions_ = make_completion_queue(device, shape.access, shape.receive_entries);
+    receive_completions_ =
+        make_completion_queue(device, shape.access, shape.receive_entries, shape.channel);
   }
   make_queue_pair(device, shape);
   make_ready(device.identity().port, shape.pkey_index);
@@ -87,6 +89,7 @@ void Endpoint::make_thread_domain(const Device& device) {
 void Endpoint::make_queue_pair(const Device& device, const EndpointShape& shape) {
   ibv_qp_init_attr attributes{};
   attributes.qp_type = IBV_QPT_UD;
+  attributes.qp_context = shape.is_trial ? this : nullptr;
   attributes.send_cq = (send_completions_ ? send_completions_ : receive_completions_).get();
   attributes.recv_cq = (receive_completions_ ? receive_completions_ : send_completions_).get();
   // Not every adapter takes an empty queue.

@@ -14,7 +14,9 @@ struct EndpointShape {
   std::uint32_t send_entries = 0;  // Powers of two. 0 for a QP that does not go that way.
   std::uint32_t receive_entries = 0;
   std::uint32_t receive_sges = 1;
-  std::uint32_t copy_bytes = 0;  // The size of the send queue's buffer.
+  std::uint32_t copy_bytes = 0;         // The size of the send queue's buffer.
+  ibv_comp_channel* channel = nullptr;  // For the receive CQ's events.
+  bool is_trial = false;
 };
 
 class Endpoint {
@@ -61,6 +63,9 @@ class Endpoint {
   QueueView send_;
   QueueView receive_;
 };
+
+// Whether a QP is the self-check's, which makes some fail on purpose.
+[[nodiscard]] inline bool is_trial(const ibv_qp* qp) noexcept { return qp->qp_context != nullptr; }
 
 [[nodiscard]] AddressView view_of(const Device& device, const AddressHandle& handle);
 

@@ -73,6 +73,7 @@ using Context = std::unique_ptr<ibv_context, ContextDeleter>;
 using ProtectionDomain = std::unique_ptr<ibv_pd, Deleter<ibv_dealloc_pd>>;
 using ThreadDomain = std::unique_ptr<ibv_td, ThreadDomainDeleter>;
 using MemoryRegion = std::unique_ptr<ibv_mr, Deleter<ibv_dereg_mr>>;
+using CompletionChannel = std::unique_ptr<ibv_comp_channel, Deleter<ibv_destroy_comp_channel>>;
 using CompletionQueue = std::unique_ptr<ibv_cq, Deleter<ibv_destroy_cq>>;
 using QueuePair = std::unique_ptr<ibv_qp, Deleter<ibv_destroy_qp>>;
 using AddressHandle = std::unique_ptr<ibv_ah, Deleter<ibv_destroy_ah>>;

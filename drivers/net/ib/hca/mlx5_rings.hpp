@@ -55,8 +55,14 @@ inline void write_pointer(void* segment, const Sge& sge) noexcept {
 
 }  // namespace mlx5
 
-// Every entry takes two blocks, so none wraps and an entry's place follows from its number.
+// A WQE takes one block if it has the compact address vector and at most one pointer, and else two.
+// The ring has two blocks for each entry.
 class Mlx5SendRing {
+  static constexpr std::size_t kBlock = MLX5_SEND_WQE_BB;
+  // A WQE's size is in units of 16 bytes.
+  static constexpr unsigned kUnit = 16;
+  static constexpr unsigned kBlockNumberShift = 40;
+
  public:
   // Asking for a completion costs the adapter a write to the host, so only few do.
   static constexpr std::uint32_t kSignalEvery = 32;
@@ -73,86 +79,85 @@ class Mlx5SendRing {
     [[gnu::always_inline]] void post_inline(Destination route, IpoibHeader header,
                                             const std::uint8_t* payload,
                                             std::size_t length) noexcept {
-      static_assert(kInlineLeadIn + kMaxInlinePayload == MLX5_SEND_WQE_BB);
+      static_assert(kInlineLeadIn + kMaxInlinePayload == kBlock);
       const std::size_t inlined = kIpoibHeaderSize + length;
-      std::uint8_t* const data = entry_ + MLX5_SEND_WQE_BB;
-      write_address<Level>(route);
-      copy_64<Level>(data, payload - kInlineLeadIn);
-      store_be<std::uint32_t>(data, MLX5_INLINE_SEG + inlined);
-      store(data + sizeof(mlx5_wqe_inl_data_seg), header);
-      finish((sizeof(mlx5_wqe_inl_data_seg) + inlined + 15) / 16);
+      after_address<Level>(route, [&](unsigned units) {
+        std::uint8_t* const data = entry_ + units * kUnit;
+        copy_64<Level>(data, payload - kInlineLeadIn);
+        store_be<std::uint32_t>(data, MLX5_INLINE_SEG + inlined);
+        store(data + sizeof(mlx5_wqe_inl_data_seg), header);
+        finish(units + (sizeof(mlx5_wqe_inl_data_seg) + inlined + kUnit - 1) / kUnit, 2);
+      });
     }
 
     template <Simd Level>
     [[gnu::always_inline]] void post(Destination route, IpoibHeader header,
                                      std::span<const Sge> sges) noexcept {
-      std::uint8_t* data = entry_ + MLX5_SEND_WQE_BB;
-      write_address<Level>(route);
-      store(data, std::array{big_endian(MLX5_INLINE_SEG + kIpoibHeaderSize), raw(header)});
-      for (const Sge& sge : sges) mlx5::write_pointer(data += 16, sge);
-      finish(1 + sges.size());
+      after_address<Level>(route, [&](unsigned units) {
+        std::uint8_t* data = entry_ + units * kUnit;
+        store(data, std::array{big_endian(MLX5_INLINE_SEG + kIpoibHeaderSize), raw(header)});
+        for (const Sge& sge : sges) mlx5::write_pointer(data += kUnit, sge);
+        units += 1 + sges.size();
+        finish(units, units * kUnit > kBlock ? 2 : 1);
+      });
     }
 
     // An entry that sends nothing, to carry a request for a completion.
     void post_nop() noexcept {
       constexpr std::uint64_t kToNop = std::uint64_t{MLX5_OPCODE_SEND ^ MLX5_OPCODE_NOP} << 32;
-      for (unsigned block = 0; block < 2; ++block) {
-        std::memset(entry_, 0, sizeof(mlx5_wqe_ctrl_seg));
-        store_be<std::uint64_t>(entry_, (control_ ^ kToNop) - kAddressUnits + 1);
-        control_ += kNextBlock;
-        entry_ += MLX5_SEND_WQE_BB;
-      }
+      std::memset(entry_, 0, sizeof(mlx5_wqe_ctrl_seg));
+      control_ ^= kToNop;
+      finish(1, 1);
+      control_ ^= kToNop;
     }
 
    private:
     friend Mlx5SendRing;
-    static constexpr std::uint64_t kNextBlock = std::uint64_t{1} << 40;
-    // The control segment and the address vector, in the 16-byte units of a request's size.
-    static constexpr unsigned kAddressUnits = MLX5_SEND_WQE_BB / 16;
 
-    // The first block, but for the first half of its control segment.
-    template <Simd Level>
-    [[gnu::always_inline]] void write_address(ipoib::Route route) noexcept {
+    // Writes the second half of the control segment and the address vector, and calls `rest` with
+    // the size so far.
+    template <Simd Level, class Rest>
+    [[gnu::always_inline]] void after_address(ipoib::Route route, const Rest& rest) noexcept {
       std::uint8_t* const vector = entry_ + sizeof(mlx5_wqe_ctrl_seg);
       constexpr std::size_t kGlobalPart = offsetof(mlx5_wqe_av, reserved0);
-      static_assert(kGlobalPart + 32 == sizeof(mlx5_wqe_av));
+      static_assert(kGlobalPart == kUnit && kGlobalPart + 32 == sizeof(mlx5_wqe_av));
       store(entry_ + sizeof control_, flags_and_qkey_);
-      if (Addresses::is_self_contained(route)) [[likely]] {
+      if (Addresses::is_compact(route)) [[likely]] {
         store(vector + offsetof(mlx5_wqe_av, dqp_dct), route);
-        clear_32<Level>(vector + kGlobalPart);
-        return;
+        return rest(2);
       }
       const mlx5_wqe_av* const stored = ring_->addresses_.view_of(route).vector;
-      store_be<std::uint32_t>(vector + offsetof(mlx5_wqe_av, dqp_dct),
-                              Addresses::qpn_of(route) | MLX5_EXTENDED_UD_AV);
+      store(vector + offsetof(mlx5_wqe_av, dqp_dct), route);
       store(vector + offsetof(mlx5_wqe_av, stat_rate_sl),
             load<std::uint32_t>(&stored->stat_rate_sl));
       copy_32<Level>(vector + kGlobalPart, stored->reserved0);
+      rest(4);
     }
 
-    // `units` is the size of the data.
-    [[gnu::always_inline]] void finish(std::uint64_t units) noexcept {
+    [[gnu::always_inline]] void finish(std::uint64_t units, unsigned blocks) noexcept {
       store_be<std::uint64_t>(entry_, control_ + units);
-      control_ += ring_->next_entry_;
-      entry_ += 2 * MLX5_SEND_WQE_BB;
+      control_ += ring_->block_steps_[blocks - 1];
+      last_ = std::exchange(entry_, entry_ + blocks * kBlock);
     }
 
     U64x2 flags_and_qkey_;  // The control segment's second half, and the vector's first word.
     std::uint8_t* entry_;
-    std::uint64_t control_;  // Its first half, in host order: block, opcode, QPN and size.
+    std::uint8_t* last_;
+    std::uint64_t control_;  // Its first half, in host order: block, opcode and QPN.
     const Mlx5SendRing* ring_;
   };
 
   Mlx5SendRing(const QueueView& queue, const Addresses& addresses, CompletionFault& fault) noexcept
       : blocks_{static_cast<std::uint8_t*>(queue.direct_qp.sq.buf)},
-        first_control_{std::uint64_t{MLX5_OPCODE_SEND} << 32 | raw(queue.qpn) << 8 |
-                       Run::kAddressUnits},
+        first_control_{std::uint64_t{MLX5_OPCODE_SEND} << 32 | raw(queue.qpn) << 8},
         addresses_{addresses},
         cqes_{static_cast<const mlx5_cqe64*>(queue.direct_cq.buf)},
         cq_record_{queue.direct_cq.dbrec},
         send_record_{&queue.direct_qp.dbrec[MLX5_SND_DBR]},
         doorbell_{static_cast<std::uint8_t*>(queue.direct_qp.bf.reg)},
+        signalled_ends_{queue.buffer.data() + queue.buffer.size()},
         fault_{fault},
+        entry_mask_{queue.entries - 1},
         block_mask_{queue.direct_qp.sq.wqe_cnt - 1},
         doorbell_size_{queue.direct_qp.bf.size},
         cq_size_{queue.direct_cq.cqe_cnt} {}
@@ -163,31 +168,39 @@ class Mlx5SendRing {
 
   // How many entries the next run may have, if the ring has room: at least one.
   [[nodiscard]] std::uint32_t longest_run() const noexcept {
-    return ((~(2 * written_) & block_mask_) + 1) / 2;
+    return std::max(((~head_ & block_mask_) + 1) / 2, 1U);
   }
-  [[nodiscard]] Run begin_run() const noexcept {
+  [[nodiscard]] Run begin_run() noexcept {
     Run run;
     run.flags_and_qkey_ = U64x2{0, big_endian(std::uint64_t{raw(addresses_.qkey())} << 32)};
-    run.entry_ = block(2 * written_);
-    run.control_ = first_control_ + (2 * written_ & 0xffff) * Run::kNextBlock;
+    run.entry_ = is_at_last_block() ? straddler_.data() : block(head_);
+    run.last_ = last_;
+    run.control_ = first_control_ | std::uint64_t{head_} << kBlockNumberShift;
     run.ring_ = this;
     return run;
   }
-  void end_run(std::uint32_t entries) noexcept { written_ += entries; }
+  void end_run(const Run& run, std::uint32_t entries) noexcept {
+    const auto end = static_cast<std::uint16_t>(run.control_ >> kBlockNumberShift);
+    written_ += entries;
+    last_ = run.last_;
+    if (is_at_last_block() && entries != 0) [[unlikely]] {
+      std::memcpy(last_ = block(head_), straddler_.data(), kBlock);
+      if ((end & block_mask_) != 0) std::memcpy(blocks_, &straddler_[kBlock], kBlock);
+    }
+    head_ = end;
+  }
 
   // Rings the doorbell for the entries written since the last call, of which there are some.
   void commit(bool signal) noexcept {
-    const std::uint32_t end = 2 * written_;
-    std::uint8_t* last = block(end - 2);
-    if (last[3] == MLX5_OPCODE_NOP) [[unlikely]] {
-      last = block(end - 1);
+    const auto doorbell = load<std::uint64_t>(last_);
+    if (signal) {
+      last_[offsetof(mlx5_wqe_ctrl_seg, fm_ce_se)] = MLX5_WQE_CTRL_CQ_UPDATE;
+      store(signalled_end(signalled_++), written_);
     }
-    const auto doorbell = load<std::uint64_t>(last);
-    if (signal) last[offsetof(mlx5_wqe_ctrl_seg, fm_ce_se)] = MLX5_WQE_CTRL_CQ_UPDATE;
     auto* const target = reinterpret_cast<std::uint64_t*>(doorbell_ + doorbell_offset_);
     doorbell_offset_ ^= doorbell_size_;
     rte_io_wmb();
-    mlx5::write_record(*send_record_, end & 0xffff);
+    mlx5::write_record(*send_record_, head_);
     mlx5::flush_writes();
     __atomic_store_n(target, doorbell, __ATOMIC_RELEASE);
     mlx5::flush_writes();
@@ -195,7 +208,7 @@ class Mlx5SendRing {
 
   // How many entries, counted from the first ever, the adapter has finished with.
   [[nodiscard]] std::uint32_t completed() noexcept {
-    const mlx5_cqe64* newest = nullptr;
+    const std::uint32_t before = consumed_;
     for (;; ++consumed_) {
       const mlx5_cqe64& cqe = cqes_[consumed_ & (cq_size_ - 1)];
       const std::uint8_t pass = (consumed_ & cq_size_) != 0;
@@ -207,14 +220,11 @@ class Mlx5SendRing {
           break;
         }
       }
-      newest = &cqe;
     }
-    if (newest == nullptr) return completed_;
+    if (consumed_ == before) return completed_;
     rte_io_rmb();
-    // It names its entry's first block, in 16 bits, and stands for all earlier entries too.
-    const auto blocks =
-        static_cast<std::uint16_t>(big_endian(newest->wqe_counter) - 2 * completed_);
-    completed_ += blocks / 2U + 1;
+    // Each signalled WQE has one CQE, which stands for all earlier WQEs too.
+    completed_ = load<std::uint32_t>(signalled_end(consumed_ - 1));
     mlx5::write_record(*cq_record_, consumed_ & 0xffffff);
     return completed_;
   }
@@ -224,26 +234,38 @@ class Mlx5SendRing {
 
  private:
   [[nodiscard]] std::uint8_t* block(std::uint32_t number) const noexcept {
-    return blocks_ + std::size_t{number & block_mask_} * MLX5_SEND_WQE_BB;
+    return blocks_ + std::size_t{number & block_mask_} * kBlock;
+  }
+  [[nodiscard]] bool is_at_last_block() const noexcept { return (~head_ & block_mask_) == 0; }
+  // What written() was when the WQE of that CQE was committed.
+  [[nodiscard]] std::uint8_t* signalled_end(std::uint32_t cqe) const noexcept {
+    return signalled_ends_ + (cqe & entry_mask_) * sizeof written_;
   }
 
   std::uint8_t* blocks_;
+  std::uint8_t* last_ = nullptr;  // The newest WQE.
   std::uint64_t first_control_;
-  // Not a constant, which x86 would load anew for each packet: it does not fit an instruction.
-  std::uint64_t next_entry_ = 2 * Run::kNextBlock;
+  // Not constants, which x86 would load anew for each packet: they do not fit an instruction.
+  std::array<std::uint64_t, 2> block_steps_{1ULL << kBlockNumberShift, 2ULL << kBlockNumberShift};
   const Addresses& addresses_;
   const mlx5_cqe64* cqes_;
   __be32* cq_record_;
   __be32* send_record_;
   std::uint8_t* doorbell_;
+  std::uint8_t* signalled_ends_;
   CompletionFault& fault_;
+  std::uint32_t entry_mask_;
   std::uint32_t block_mask_;
+  std::uint32_t head_ = 0;  // The next block, in the adapter's 16 bits.
   std::uint32_t written_ = 0;
   std::uint32_t doorbell_size_;
   std::uint32_t doorbell_offset_ = 0;
   std::uint32_t cq_size_;
+  std::uint32_t signalled_ = 0;
   std::uint32_t consumed_ = 0;
   std::uint32_t completed_ = 0;
+  // A WQE that starts in the ring's last block is put together here, since it may wrap.
+  std::array<std::uint8_t, 2 * kBlock> straddler_{};
 };
 
 // WQEs complete in order, so one number gives the place in both the work queue and the CQ, whose
@@ -271,6 +293,11 @@ class Mlx5ReceiveRing {
               slids_and_flags & kEach<(kGrhFlags >> 16)>};
     }
 
+    // In ticks of the adapter's clock.
+    [[nodiscard]] std::uint64_t timestamp(std::size_t index) const noexcept {
+      return big_endian<std::uint64_t>(cqes_[index].timestamp);
+    }
+
    private:
     friend Mlx5ReceiveRing;
     static constexpr std::uint32_t kGrhFlags = 3U << 28;
@@ -280,10 +307,6 @@ class Mlx5ReceiveRing {
   // Consecutive entries that do not wrap.
   class Batch {
    public:
-    // For a ring whose entries have two SGEs, of which the second never changes.
-    void set_only_address(std::size_t index, const void* data) const noexcept {
-      entries_[index * 2].addr = big_endian<std::uint64_t>(reinterpret_cast<std::uintptr_t>(data));
-    }
     void set_address(std::size_t index, unsigned sge, const void* data) const noexcept {
       entries_[index * stride_ + sge].addr =
           big_endian<std::uint64_t>(reinterpret_cast<std::uintptr_t>(data));
@@ -304,11 +327,13 @@ class Mlx5ReceiveRing {
   // Every entry starts as a copy of `layout`.
   Mlx5ReceiveRing(const QueueView& queue, std::span<const Sge> layout,
                   CompletionFault& fault) noexcept
-      : cqes_{static_cast<const mlx5_cqe64*>(queue.direct_cq.buf)},
+      : cqes_{static_cast<mlx5_cqe64*>(queue.direct_cq.buf)},
         entries_{static_cast<mlx5_wqe_data_seg*>(queue.direct_qp.rq.buf)},
         cq_record_{queue.direct_cq.dbrec},
         receive_record_{&queue.direct_qp.dbrec[MLX5_RCV_DBR]},
+        cq_doorbell_{static_cast<std::uint8_t*>(queue.direct_cq.cq_uar) + MLX5_CQ_DOORBELL},
         fault_{fault},
+        cqn_{queue.direct_cq.cqn},
         size_{queue.entries},
         cq_size_{queue.direct_cq.cqe_cnt},
         stride_{queue.direct_qp.rq.stride / static_cast<std::uint32_t>(sizeof *entries_)} {
@@ -354,6 +379,7 @@ class Mlx5ReceiveRing {
       if (!mlx5::is_ours(op_own, pass)) break;
       // Any peer may add immediate data or ask for an event. IPoIB ignores both.
       if (op_own >> 4 == MLX5_CQE_RESP_SEND || op_own >> 4 == MLX5_CQE_RESP_SEND_IMM) continue;
+      if (accept_overlong(cqes_[next - cqes_])) continue;
       mlx5::report(fault_, *next, false);
       break;
     }
@@ -373,12 +399,36 @@ class Mlx5ReceiveRing {
     post(batch);
   }
 
+  // Asks for an event at the next CQE. `events` is how many the CQ has raised. libmlx5 cannot do
+  // this, since it does not know how far the CQ has been read.
+  [[nodiscard]] bool arm(std::uint32_t events) noexcept {
+    const std::uint32_t request = (events & 3) << 28 | MLX5_CQ_DB_REQ_NOT | (consumed_ & 0xffffff);
+    constexpr unsigned kArmRecord = 1;
+    mlx5::write_record(cq_record_[kArmRecord], request);
+    mlx5::flush_writes();
+    __atomic_store_n(reinterpret_cast<std::uint64_t*>(cq_doorbell_),
+                     big_endian(std::uint64_t{request} << 32 | cqn_), __ATOMIC_RELEASE);
+    mlx5::flush_writes();
+    return true;
+  }
+
  private:
-  const mlx5_cqe64* cqes_;
+  // Makes an ordinary completion of one for a datagram that was too long. If that has stopped the
+  // QP, the next CQE says so.
+  [[gnu::cold, gnu::noinline]] static bool accept_overlong(mlx5_cqe64& cqe) noexcept {
+    rte_io_rmb();
+    if (load<mlx5_err_cqe>(&cqe).syndrome != MLX5_CQE_SYNDROME_LOCAL_LENGTH_ERR) return false;
+    cqe.byte_cnt = big_endian(kOverlong);
+    return true;
+  }
+
+  mlx5_cqe64* cqes_;
   mlx5_wqe_data_seg* entries_;
   __be32* cq_record_;
   __be32* receive_record_;
+  std::uint8_t* cq_doorbell_;
   CompletionFault& fault_;
+  std::uint32_t cqn_;
   std::uint32_t size_;
   std::uint32_t cq_size_;
   std::uint32_t stride_;

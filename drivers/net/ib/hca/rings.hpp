@@ -21,11 +21,15 @@ inline constexpr std::uint16_t kExperimentalEtherType = 0x88b5;
 // With these two limits every mlx5 WQE fits in two 64-byte blocks.
 inline constexpr unsigned kMaxInlinePayload = 56;
 inline constexpr unsigned kMaxSendSges = 3;
+// So that an inline WQE always takes two.
+inline constexpr unsigned kMinInlinePayload = 25;
 // An inline payload is read in whole vectors: from this far before it, to the limit above.
 inline constexpr unsigned kInlineLeadIn = 8;
 // Up to four mbufs, and the scratch buffer.
 inline constexpr unsigned kMaxReceiveSges = 5;
 inline constexpr unsigned kMaxBatch = 64;
+// The length in the completion of a datagram that its WQE had no room for.
+inline constexpr std::uint32_t kOverlong = 0x1fff;
 
 // Registered memory. Never empty: mlx5 reads a length of 0 as 2 GiB.
 struct Sge {
@@ -67,7 +71,8 @@ struct QueueView {
   std::uint32_t entries = 0;  // A power of two.
   std::uint32_t max_inline = 0;
   // Registered memory of the queue's own. A receive queue's absorbs what no mbuf has room for. A
-  // send queue's holds copied packets, and is followed by one IPoIB header for each entry.
+  // send queue's holds copied packets, and is followed by four bytes for each entry, for its ring's
+  // use.
   std::span<std::uint8_t> buffer;
   std::uint32_t lkey = 0;
   mlx5dv_qp direct_qp{};

@@ -37,13 +37,15 @@ constexpr Duration kPatience = 1500ms;
 
 class SelfCheck {
  public:
-  SelfCheck(const Device& device, const PortStatus& status, std::uint16_t pkey_index)
+  SelfCheck(const Device& device, const PortStatus& status, std::uint16_t pkey_index,
+            bool compact_av)
       : endpoint_{device,
                   {Access::kDirect, pkey_index, kCheckEntries, kCheckEntries, 2,
-                   kArea * (1 + kCheckEntries)}},
+                   kArea * (1 + kCheckEntries), nullptr, true}},
         queue_{endpoint_.send_queue()},
         lid_{status.lid},
         always_grh_{device.identity().requires_grh},
+        addresses_{compact_av},
         sends_{queue_, addresses_, fault_},
         receives_{endpoint_.receive_queue(),
                   std::array{Sge{nullptr, kFirstPart, queue_.lkey},
@@ -64,14 +66,8 @@ class SelfCheck {
 
   std::optional<std::string> run() {
     for (unsigned round = 0; round < kRounds; ++round) {
-      for (const Shape& shape : kShapes) {
-        post(sends_.begin_run(), shape, round);
-        sends_.end_run(1);
-      }
-      if (round % 2 == 1) {
-        sends_.begin_run().post_nop();
-        sends_.end_run(1);
-      }
+      for (const Shape& shape : kShapes) write([&](auto& run) { post(run, shape, round); });
+      if (round % 2 == 1) write([](auto& run) { run.post_nop(); });
       sends_.commit(true);
       for (const Shape& shape : kShapes) {
         if (const auto problem = receive(shape, round)) {
@@ -85,19 +81,43 @@ class SelfCheck {
     return std::nullopt;
   }
 
+  // After run(), on a link whose MTU is above kArea. Whether a datagram arrives behind one that is
+  // too long, which may be dropped or complete in error.
+  bool survives_overlong() {
+    const Sge overlong{queue_.buffer.data(), kArea, queue_.lkey};
+    write([&](auto& run) {
+      run.template post<Simd::kPortable>(addresses_.route(0, queue_.qpn), kHeader, {&overlong, 1});
+    });
+    write([&](auto& run) { post(run, kShapes[1], 0); });
+    sends_.commit(true);
+    auto batch = receives_.vacant(0);
+    if (!await([&] { return (batch = receives_.completed(1)).size == 1; })) return false;
+    if (batch.completions.one(0).length == kOverlong) {
+      ++received_;
+      receives_.repost(batch);
+    }
+    return !receive(kShapes[1], 0);
+  }
+
  private:
+  template <class Post>
+  void write(const Post& post_one) {
+    Mlx5SendRing::Run run = sends_.begin_run();
+    post_one(run);
+    sends_.end_run(run, 1);
+  }
+
   [[nodiscard]] std::uint8_t* receive_area(unsigned entry) const {
     return &queue_.buffer[kArea * (1 + entry % kCheckEntries)];
   }
 
   // Each round has other bytes, so that a stale buffer does not pass.
   [[nodiscard]] ByteView payload_of(const Shape& shape, unsigned round) const {
-    return queue_.buffer.subspan(kInlineLeadIn + round, shape.sges == 0
-                                                            ? kMaxInlinePayload - 3 * round
-                                                            : shape.sges * kSgeLength);
+    return queue_.buffer.subspan(kInlineLeadIn + round, shape.sges == 0 ? kMaxInlinePayload - round
+                                                                        : shape.sges * kSgeLength);
   }
 
-  void post(Mlx5SendRing::Run run, const Shape& shape, unsigned round) const {
+  void post(Mlx5SendRing::Run& run, const Shape& shape, unsigned round) const {
     const ipoib::Route route = addresses_.route(shape.with_grh, queue_.qpn);
     const ByteView payload = payload_of(shape, round);
     if (shape.sges == 0) {
@@ -154,7 +174,7 @@ class SelfCheck {
   const QueueView& queue_;
   Lid lid_;
   bool always_grh_;
-  Addresses addresses_{Access::kDirect};
+  Addresses addresses_;
   CompletionFault fault_;
   Mlx5SendRing sends_;
   Mlx5ReceiveRing receives_;
@@ -251,11 +271,22 @@ std::optional<std::string> check_relaxed_ordering(const Device& device, const Po
   }
 }
 
-std::optional<std::string> check_direct_path(const Device& device, const PortStatus& status) {
+std::optional<std::string> check_direct_path(const Device& device, const PortStatus& status,
+                                             DirectOptions& options) {
   const auto pkey_index = loopback_pkey_index(status);
   if (!pkey_index) return kCannotLoopBack;
   try {
-    return SelfCheck{device, status, *pkey_index}.run();
+    for (;; options.compact_av = false) {
+      SelfCheck check{device, status, *pkey_index, options.compact_av};
+      if (auto problem = check.run()) {
+        if (options.compact_av) continue;
+        return problem;
+      }
+      options.overlong_is_harmless = options.overlong_is_harmless &&
+                                     bytes_in(status.active_mtu) > kArea &&
+                                     check.survives_overlong();
+      return std::nullopt;
+    }
   } catch (const Failure& failure) {
     if (failure.code() != ENOTSUP) throw;  // Rings of another shape are nothing to the verbs path.
     return failure.what();

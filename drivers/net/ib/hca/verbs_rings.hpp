@@ -1,6 +1,8 @@
 // The portable path: the members of mlx5_rings.hpp, through the verbs that every provider has.
 #pragma once
 
+#include <rte_cycles.h>
+
 #include <algorithm>
 #include <array>
 
@@ -122,7 +124,7 @@ class VerbsSendRing {
     run.qkey_ = raw(addresses_.qkey());
     return run;
   }
-  void end_run(std::uint32_t entries) noexcept {
+  void end_run(const Run&, std::uint32_t entries) noexcept {
     written_ += entries;
     waiting_ += entries;
   }
@@ -201,6 +203,9 @@ class VerbsReceiveRing {
               flags & kEach<IBV_WC_GRH>};
     }
 
+    // ibv_poll_cq() does not give the adapter's.
+    [[nodiscard]] static std::uint64_t timestamp(std::size_t) noexcept { return rte_rdtsc(); }
+
    private:
     friend VerbsReceiveRing;
     const ibv_wc* first_;
@@ -208,9 +213,6 @@ class VerbsReceiveRing {
 
   class Batch {
    public:
-    void set_only_address(std::size_t index, const void* data) const noexcept {
-      set_address(index, 0, data);
-    }
     void set_address(std::size_t index, unsigned sge, const void* data) const noexcept {
       ring_->requests_[index].list[sge].addr = reinterpret_cast<std::uintptr_t>(data);
     }
@@ -282,6 +284,7 @@ class VerbsReceiveRing {
 
   void consume(const Batch&) noexcept {}
   void repost(const Batch& batch) noexcept { post(batch); }
+  [[nodiscard]] bool arm(std::uint32_t) noexcept { return ibv_req_notify_cq(cq_, 0) == 0; }
 
  private:
   struct alignas(64) Request {

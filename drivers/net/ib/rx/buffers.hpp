@@ -35,9 +35,18 @@ class RxBuffers : public OnNode {
            "fewer receive descriptors",
            pool->name, needed);
     }
-    // With these, a queue holds as many packets as it has descriptors.
-    if (pool->size >= 2 * needed) (void)allocate(needed / kQueueShare);
     total_ = spare_;
+  }
+
+  // With these, a queue holds as many packets as it has descriptors. Call it once at most.
+  void take_extra() noexcept {
+    (void)allocate(total_ / kQueueShare);
+    total_ = spare_;
+  }
+
+  // What all mbufs of a WQE hold.
+  [[nodiscard]] std::uint32_t longest_completion() const noexcept {
+    return first_room_of(pool_) + (mbufs_per_entry_ - 1) * later_room_of(pool_);
   }
 
   [[nodiscard]] rte_mempool* pool() const noexcept { return pool_; }

@@ -10,9 +10,9 @@
 
 namespace ibpmd::driver {
 
-// The GRH, the IPoIB header and 2044 bytes fit in a default mbuf only if the GRH starts in the
-// headroom. This puts the IP header two bytes before the headroom's end, so `data_off` is 112.
-inline constexpr std::uint16_t kPostOffset = RTE_PKTMBUF_HEADROOM - 46;
+// The GRH, the IPoIB header and 2044 bytes fit in a default mbuf only if the GRH lies in the
+// headroom. Unicast has none, so the adapter's write starts on a cache line. `data_off` is 118.
+inline constexpr std::uint16_t kPostOffset = RTE_PKTMBUF_HEADROOM - kGrhSize;
 inline constexpr std::uint16_t kDatagramOffset = kPostOffset + kGrhSize;
 inline constexpr std::uint16_t kFrameOffset = kDatagramOffset - ipoib::kFrameLead;
 // What a completion's length counts and a frame's does not.
@@ -92,26 +92,28 @@ inline void follow_buffer(rte_mbuf* mbuf, std::uint32_t length) noexcept {
 // In packets. A processor drops prefetches beyond the few dozen misses that it can have under way.
 inline constexpr unsigned kPrefetchDistance = 8;
 
-// A datagram's headers lie on two cache lines.
+// The Ethernet header will start on the cache line before the datagram.
 [[gnu::always_inline]] inline void prefetch_headers(const std::uint8_t* datagram) noexcept {
   __builtin_prefetch(datagram);
-  __builtin_prefetch(datagram + RTE_CACHE_LINE_MIN_SIZE);
+  __builtin_prefetch(datagram - ipoib::kFrameLead);
 }
 
 // What the poller puts in a queue's ring for each datagram. With it the poller need not touch the
 // mbuf, whose cache line then stays with the queue's core. It does so only to link a chain, and to
-// note the source of a datagram with a GRH.
+// note a mark, a timestamp, or the source of a datagram with a GRH.
 struct alignas(16) RxDescriptor {
   static constexpr std::uint32_t kLength = 0x1fff;
   static constexpr std::uint32_t kHasGrh = 0x2000;
   static constexpr std::uint32_t kHashed = 0x4000;
+  static constexpr std::uint32_t kMarked = 0x8000;
+  static constexpr std::uint32_t kMarkFlags = RTE_MBUF_F_RX_FDIR | RTE_MBUF_F_RX_FDIR_ID;
   static constexpr unsigned kSlidShift = 16;
   static_assert(kGrhSize + bytes_in(Mtu::k4096) <= kLength);
 
   [[nodiscard]] static RxDescriptor of(rte_mbuf* mbuf, const hca::Completion& completion,
                                        Rss::Hash hash) noexcept {
-    // A field that means nothing without its offload flag.
-    if (completion.has_grh) mbuf->hash.fdir.hi = raw(completion.source);
+    // The framer reads it before it writes the hash there.
+    if (completion.has_grh) mbuf->hash.rss = raw(completion.source);
     return {mbuf, hash.value,
             completion.length | completion.has_grh * kHasGrh | hash.valid * kHashed |
                 std::uint32_t{raw(completion.slid)} << kSlidShift};
@@ -123,10 +125,17 @@ struct alignas(16) RxDescriptor {
             (status & kHasGrh) != 0};
   }
   [[nodiscard]] Qpn source() const noexcept {
-    return Qpn{(status & kHasGrh) != 0 ? mbuf->hash.fdir.hi : 0};
+    return Qpn{(status & kHasGrh) != 0 ? mbuf->hash.rss : 0};
   }
-  [[nodiscard, gnu::always_inline]] Rss::Hash rss() const noexcept {
-    return {hash, status / kHashed & 1};
+  void mark(std::uint32_t value) noexcept {
+    mbuf->hash.fdir.hi = value;
+    status |= kMarked;
+  }
+  // The offload flags for a status, or for four.
+  template <class Status>
+  [[nodiscard, gnu::always_inline]] static Status flags_of(Status status) noexcept {
+    constexpr std::uint32_t kHashFlag = RTE_MBUF_F_RX_RSS_HASH;
+    return (status & kHashed) / (kHashed / kHashFlag) | (status & kMarked) / kMarked * kMarkFlags;
   }
 
   // The mbuf, for freeing. DPDK's debug builds check its lengths, which only a chain has yet.

@@ -1,10 +1,10 @@
-// Puts datagrams into the rings of the queues that RSS picks.
+// Puts a QP's datagrams into the lanes of the queues that RSS and the flow rules pick.
 #pragma once
 
 #include "counters.hpp"
+#include "flow/table.hpp"
 #include "hca/rings.hpp"
-#include "rx/buffers.hpp"
-#include "rx/rings.hpp"
+#include "rx/lane.hpp"
 #include "rx/rss.hpp"
 
 namespace ibpmd::driver {
@@ -13,10 +13,11 @@ namespace ibpmd::driver {
 // a time.
 class Dispatcher {
  public:
-  Dispatcher(std::span<RxRings* const> queues, RxBuffers& buffers, const Rss& rss,
+  // `lanes` has one for each queue.
+  Dispatcher(std::span<RxLane* const> lanes, RxBuffers& buffers, const Rss& rss,
              Counters& counters) noexcept
-      : queue_count_{queues.size()}, buffers_{buffers}, rss_{rss}, counters_{counters} {
-    std::ranges::copy(queues, queues_.begin());
+      : borrowers_{set_of_first(lanes.size())}, buffers_{buffers}, rss_{rss}, counters_{counters} {
+    std::ranges::copy(lanes, lanes_.begin());
   }
 
   [[nodiscard]] const Rss& rss() const noexcept { return rss_; }
@@ -53,21 +54,42 @@ class Dispatcher {
     add_two(2, shuffle<2, 6, 3, 7>(hashes, status));
   }
 
+  // For a datagram that a rule has matched, or for any while the port is isolated.
+  void add(rte_mbuf* mbuf, const std::uint8_t* datagram, std::uint32_t contiguous,
+           const hca::Completion& completion, FlowRule* rule) noexcept {
+    if (rule != nullptr) rule->count(completion.length - kCompletionExcess);
+    if (rule == nullptr || rule->actions.drop) {
+      counters_[Stat::kRxFlowDropped].add();
+      return buffers_.push_chain(mbuf);
+    }
+    const FlowActions& actions = rule->actions;
+    const Rss& rss = actions.rss ? *actions.rss : rss_;
+    const Rss::Hash hash = rss.enabled() ? rss.hash(datagram, contiguous - kGrhSize) : Rss::Hash{};
+    const std::uint16_t place = rss.queue_of(hash);
+    queue_of_each_[count_] =
+        actions.queues.empty() ? place : actions.queues[actions.rss ? place : 0];
+    RxDescriptor& desc = descs_[count_++] = RxDescriptor::of(mbuf, completion, hash);
+    if (actions.mark) desc.mark(*actions.mark);
+  }
+
   // Takes back the buffers that the queues have given, and hands over what was added. A queue that
   // is full loses its own packets, and holds up no other. `posted` is how many WQEs the QP has.
   template <Simd Level>
   [[gnu::always_inline]] void deliver(std::uint32_t posted) noexcept {
-    for (const RxRings* queue : std::span{queues_.data(), queue_count_}) {
-      if (entries_in(*queue->fill) != 0) buffers_.push_all(queue->fill.get());
+    for (std::uint64_t rest = borrowers_; rest != 0; rest &= rest - 1) {
+      rte_ring* const fill = lanes_[std::countr_zero(rest)]->fill.get();
+      if (entries_in(*fill) != 0) buffers_.push_all(fill);
     }
     const std::size_t count = std::exchange(count_, 0);
+    if (posted * buffers_.mbufs_per_entry() + buffers_.spare() == buffers_.total()) borrowers_ = 0;
     std::uint32_t available = posted + buffers_.spare_entries() + count;
-    std::uint64_t left = count == 64 ? ~std::uint64_t{0} : (std::uint64_t{1} << count) - 1;
     // Appending to a list for each queue would make every store wait for the hash that picks it.
-    for (std::size_t queue = 0; left != 0; ++queue) {
+    for (std::uint64_t left = set_of_first(count); left != 0;) {
+      const std::uint8_t queue = queue_of_each_[std::countr_zero(left)];
       const std::uint64_t packets = left & packets_for<Level>(queue, count);
       left &= ~packets;
-      if (packets != 0) available -= enqueue(*queues_[queue], packets, available);
+      borrowers_ |= set_of_one(queue);
+      available -= enqueue(*lanes_[queue], packets, available);
     }
   }
 
@@ -103,20 +125,20 @@ class Dispatcher {
   }
 
   // Returns how many the ring took.
-  [[gnu::always_inline]] unsigned enqueue(const RxRings& queue, std::uint64_t packets,
+  [[gnu::always_inline]] unsigned enqueue(const RxLane& lane, std::uint64_t packets,
                                           std::uint32_t available) noexcept {
-    if (!queue.started.load(std::memory_order_relaxed)) [[unlikely]] {
+    if (!lane.inbox.started.load(std::memory_order_relaxed)) [[unlikely]] {
       lose(packets, Stat::kRxQueueStopped);
       return 0;
     }
     constexpr unsigned kShare = RxBuffers::kQueueShare;
-    const std::uint32_t waiting = queue.waiting();
+    const std::uint32_t waiting = lane.waiting();
     const std::uint32_t fair = (std::max(kShare * available, waiting) - waiting) / (kShare + 1);
     const unsigned wanted =
-        std::min(std::min<unsigned>(std::popcount(packets), fair), queue.most_waiting - waiting);
+        std::min(std::min<unsigned>(std::popcount(packets), fair), lane.most_waiting - waiting);
     rte_ring_zc_data room{};
     const unsigned queued = rte_ring_enqueue_zc_burst_elem_start(
-        queue.packets.get(), sizeof(RxDescriptor), wanted, &room, nullptr);
+        lane.packets.get(), sizeof(RxDescriptor), wanted, &room, nullptr);
     const auto copy_to = [&](void* start, unsigned count) {
       for (RxDescriptor& place : std::span{static_cast<RxDescriptor*>(start), count}) {
         place = descs_[std::countr_zero(packets)];
@@ -126,7 +148,12 @@ class Dispatcher {
     if (queued != 0) [[likely]] {
       copy_to(room.ptr1, room.n1);
       copy_to(room.ptr2, queued - room.n1);
-      rte_ring_enqueue_zc_elem_finish(queue.packets.get(), queued);
+      rte_ring_enqueue_zc_elem_finish(lane.packets.get(), queued);
+      if (lane.pending_bit != 0) {
+        lane.inbox.pending.fetch_or(lane.pending_bit);
+        counters_[Stat::kRxCrossed].add(queued);
+      }
+      if (lane.inbox.eventfd >= 0) lane.inbox.interrupt_if_wanted();
     }
     if (packets != 0) [[unlikely]] {
       lose(packets, Stat::kRxRingFull);
@@ -141,8 +168,8 @@ class Dispatcher {
     }
   }
 
-  std::array<const RxRings*, kMaxQueues> queues_{};
-  const std::size_t queue_count_;
+  std::array<const RxLane*, kMaxQueues> lanes_{};
+  std::uint64_t borrowers_;  // The queues that may have buffers to give back.
   RxBuffers& buffers_;
   const Rss& rss_;
   Counters& counters_;

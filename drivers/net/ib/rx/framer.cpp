@@ -10,7 +10,6 @@ Framer::Framer(const Setup& setup) noexcept
       datagram_offset_{buffer_offset_of(setup.pool) + kDatagramOffset},
       first_room_{first_room_of(setup.pool)},
       port_id_{setup.port_id},
-      posted_in_place_{setup.posted_in_place},
       no_chains_{setup.no_chains} {
   rte_mbuf model{};
   model.data_off = kFrameOffset;
@@ -22,15 +21,17 @@ Framer::Framer(const Setup& setup) noexcept
 }
 
 [[gnu::noinline]] unsigned Framer::frame_any(std::span<const RxDescriptor> descs,
+                                             bool posted_in_place,
                                              rte_mbuf** frames) const noexcept {
   unsigned count = 0;
   std::uint64_t bytes = 0;
   for (std::size_t index = 0; index < descs.size(); ++index) {
     if (index + kPrefetchDistance < descs.size()) {
       rte_mbuf* const& ahead = descs[index + kPrefetchDistance].mbuf;
-      posted_in_place_ ? prefetch<1>(&ahead, datagram_offset_)
-                       : prefetch_headers(datagram_in(ahead));
+      posted_in_place ? prefetch<1>(&ahead, datagram_offset_)
+                      : prefetch_headers(datagram_in(ahead));
     }
+    if (posted_in_place) follow_buffer(descs[index].mbuf, descs[index].completion().length);
     if (!frame_one(descs[index])) continue;
     frames[count++] = descs[index].mbuf;
     bytes += descs[index].mbuf->pkt_len;
@@ -47,7 +48,6 @@ Framer::Framer(const Setup& setup) noexcept
 
 inline bool Framer::frame_one(const RxDescriptor& desc) const noexcept {
   rte_mbuf* const mbuf = desc.mbuf;
-  if (posted_in_place_) follow_buffer(mbuf, desc.completion().length);
   const hca::Completion completion = desc.completion();
   const std::uint32_t contiguous = std::min(completion.length, first_room_);
   std::uint8_t* const datagram = datagram_in(mbuf);
@@ -66,7 +66,7 @@ inline bool Framer::frame_one(const RxDescriptor& desc) const noexcept {
     type = ipoib::holds_be16(ether_type, RTE_ETHER_TYPE_ARP) ? RTE_PTYPE_L2_ETHER_ARP : kIpv6Type;
   }
   const std::uint16_t segments = mbuf->nb_segs;
-  describe(mbuf, type, frame.length, desc.rss());
+  describe(mbuf, type, frame.length, desc);
   if (contiguous != completion.length) {
     mbuf->nb_segs = segments;
     mbuf->data_len = static_cast<std::uint16_t>(contiguous - kCompletionExcess);

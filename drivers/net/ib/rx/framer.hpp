@@ -33,7 +33,6 @@ class Framer {
   struct Setup {
     const ipoib::FastPath& fast_path;
     rte_mempool* pool;
-    bool posted_in_place;  // Datagrams arrive just after their mbufs, whatever those point to.
     std::uint16_t port_id;
     bool no_chains;  // See RunConfig.
     Counters& counters;
@@ -60,8 +59,14 @@ class Framer {
     std::size_t done = 0;
     if constexpr (Level != Simd::kPortable) {
       if (count >= 4) {
-        done = with_simd<Level>(
-            [this, mbufs, count, arrivals](auto) { return frame_vec(mbufs, count, arrivals); });
+        done = with_simd<Level>([this, mbufs, count, arrivals](auto) {
+          return frame_vec<ipoib::Family::ipv4>(mbufs, count, arrivals);
+        });
+        if (done == 0) [[unlikely]] {
+          done = with_simd<Level>([this, mbufs, count, arrivals](auto) {
+            return frame_vec<ipoib::Family::ipv6>(mbufs, count, arrivals);
+          });
+        }
       }
     }
     if (done != count) {
@@ -85,7 +90,8 @@ class Framer {
   }
 
   // Takes any datagrams at all. Returns how many became frames; the rest are counted and freed.
-  [[nodiscard]] unsigned frame_any(std::span<const RxDescriptor> descs,
+  // `posted_in_place`: they arrived just after their mbufs, whatever those point to.
+  [[nodiscard]] unsigned frame_any(std::span<const RxDescriptor> descs, bool posted_in_place,
                                    rte_mbuf** frames) const noexcept;
 
  private:
@@ -111,8 +117,7 @@ class Framer {
   template <class Arrivals>
   static constexpr bool kHasHashes = std::is_same_v<Arrivals, DescriptorList>;
 
-  // Only IPv4.
-  template <class Arrivals>
+  template <ipoib::Family Version, class Arrivals>
   [[gnu::always_inline]] std::size_t frame_vec(rte_mbuf* const* mbufs, std::size_t count,
                                                const Arrivals arrivals) const noexcept {
     const ipoib::FastPath& fast_path = *fast_path_;
@@ -130,7 +135,7 @@ class Framer {
       const hca::FourCompletions completions = arrivals.four(index);
       const auto datagrams = four_of(
           [&](int lane) { return reinterpret_cast<std::uint8_t*>(mbufs[index + lane]) + offset; });
-      if (!ipoib::FourAtOnce::inbound(
+      if (!ipoib::FourAtOnce::inbound<Version>(
               fast_path, datagrams, completions.lengths - kEach<kGrhSize + ipoib::kIpoibHeaderSize>,
               completions.slids, completions.grh_flags,
               where_greater(completions.lengths, longest))) [[unlikely]] {
@@ -142,8 +147,7 @@ class Framer {
       if constexpr (kHasHashes<Arrivals>) {
         const auto both = arrivals.hashes_and_statuses(index);
         hashes = both[0];
-        flags = (both[1] & kEach<RxDescriptor::kHashed>) /
-                (RxDescriptor::kHashed / std::uint32_t{RTE_MBUF_F_RX_RSS_HASH});
+        flags = RxDescriptor::flags_of(both[1]);
       }
       const auto four = four_of([&](int lane) { return mbufs[index + lane]; });
       const auto strays = [&](std::size_t lane) {
@@ -152,7 +156,8 @@ class Framer {
         return (buffers - load<U64x2>(mbufs + index + lane)) ^ to_buffer;
       };
       moved |= strays(0) | strays(2);
-      describe_four(four.data(), rearm, flags, lengths, hashes);
+      describe_four<Version == ipoib::Family::ipv4 ? kIpv4Type : kIpv6Type>(four.data(), rearm,
+                                                                            flags, lengths, hashes);
       bytes += lengths;
     }
     if (!is_zero(moved)) [[unlikely]] {
@@ -179,11 +184,11 @@ class Framer {
                                      completion.has_grh)) [[unlikely]] {
         break;
       }
-      Rss::Hash hash;
-      if constexpr (kHasHashes<Arrivals>) hash = arrivals.descs[index].rss();
+      RxDescriptor desc{};
+      if constexpr (kHasHashes<Arrivals>) desc = arrivals.descs[index];
       const std::uint8_t* const ether_type = datagram - ipoib::kFrameLead + ipoib::kEtherTypeAt;
       describe(mbuf, ipoib::holds_be16(ether_type, RTE_ETHER_TYPE_IPV4) ? kIpv4Type : kIpv6Type,
-               completion.length - kCompletionExcess, hash);
+               completion.length - kCompletionExcess, desc);
       bytes += completion.length - kCompletionExcess;
     } while (++index != count);
     (*counters_)[Stat::kRxBytes].add(bytes);
@@ -192,18 +197,19 @@ class Framer {
 
   // Fills in an mbuf of one segment, from `data_off` to the hash.
   [[gnu::always_inline]] void describe(rte_mbuf* mbuf, std::uint32_t type, std::uint32_t length,
-                                       Rss::Hash hash) const noexcept {
+                                       const RxDescriptor& desc) const noexcept {
     static_assert(offsetof(rte_mbuf, ol_flags) == offsetof(rte_mbuf, data_off) + 8);
     store(reinterpret_cast<std::uint8_t*>(mbuf) + offsetof(rte_mbuf, data_off),
-          rearm_ | U64x2{0, hash.valid * RTE_MBUF_F_RX_RSS_HASH});
+          rearm_ | U64x2{0, RxDescriptor::flags_of(desc.status)});
     mbuf->packet_type = type;
     mbuf->pkt_len = length;
     mbuf->data_len = static_cast<std::uint16_t>(length);
     mbuf->vlan_tci = 0;
-    mbuf->hash.rss = hash.value;
+    mbuf->hash.rss = desc.hash;
   }
 
-  // The same for four of IPv4, in two stores each. For little-endian processors.
+  // The same for four, in two stores each. For little-endian processors.
+  template <std::uint32_t Type>
   [[gnu::always_inline]] static void describe_four(rte_mbuf* const* mbufs, U64x2 rearm, U32x4 flags,
                                                    U32x4 lengths, U32x4 hashes) noexcept {
     static_assert(offsetof(rte_mbuf, pkt_len) == offsetof(rte_mbuf, packet_type) + 4 &&
@@ -213,7 +219,7 @@ class Framer {
       const auto pairs = [](U32x4 left, U32x4 right) {
         return std::bit_cast<U64x2>(shuffle<Lane, Lane + 4, Lane + 1, Lane + 5>(left, right));
       };
-      const U64x2 starts = pairs(kEach<kIpv4Type>, lengths);
+      const U64x2 starts = pairs(kEach<Type>, lengths);
       const U64x2 ends = pairs(lengths, hashes);
       const U64x2 all_flags = pairs(flags, U32x4{});
       auto* const first = reinterpret_cast<std::uint8_t*>(mbufs[Lane]);
@@ -236,7 +242,6 @@ class Framer {
   std::size_t datagram_offset_ = 0;
   std::uint32_t first_room_ = 0;
   std::uint16_t port_id_ = 0;
-  bool posted_in_place_ = false;
   bool no_chains_ = false;
 };
 

@@ -53,9 +53,33 @@ std::uint64_t transport_verdict(const ReceivedIp& ip, std::uint8_t protocol) noe
   return may_be_routed ? RTE_MBUF_F_RX_L4_CKSUM_UNKNOWN : RTE_MBUF_F_RX_L4_CKSUM_BAD;
 }
 
-}  // namespace
+// False, with nothing changed, unless it is plain IPv4 with right checksums.
+[[gnu::always_inline]] inline bool annotate_plain(rte_mbuf* frame,
+                                                  std::uint64_t rx_offloads) noexcept {
+  const auto* const start = rte_pktmbuf_mtod(frame, const std::uint8_t*);
+  const PlainIpv4 packet{start + RTE_ETHER_HDR_LEN};
+  const std::uint32_t length = frame->data_len - RTE_ETHER_HDR_LEN;
+  if (load<std::uint16_t>(packet.ip - RTE_ETHER_TYPE_LEN) != RTE_BE16(RTE_ETHER_TYPE_IPV4) ||
+      !packet.has_length(length) || packet.header_sum() != 0xffff) {
+    return false;
+  }
+  const bool udp = packet.is_udp();
+  std::uint64_t flags =
+      (rx_offloads & RTE_ETH_RX_OFFLOAD_IPV4_CKSUM) != 0 ? RTE_MBUF_F_RX_IP_CKSUM_GOOD : 0;
+  if ((rx_offloads & (udp ? RTE_ETH_RX_OFFLOAD_UDP_CKSUM : RTE_ETH_RX_OFFLOAD_TCP_CKSUM)) != 0) {
+    const std::uint8_t* const transport = packet.ip + sizeof(rte_ipv4_hdr);
+    const bool is_odd = udp ? load<std::uint16_t>(packet.ip + packet.transport_checksum_at()) == 0
+                            : (transport[12] >> 4) * 4U > length - sizeof(rte_ipv4_hdr);
+    if (is_odd || packet.transport_sum(length) != 0xffff) return false;
+    flags |= RTE_MBUF_F_RX_L4_CKSUM_GOOD;
+  }
+  frame->ol_flags |= flags;
+  frame->packet_type =
+      RTE_PTYPE_L2_ETHER | RTE_PTYPE_L3_IPV4 | (udp ? RTE_PTYPE_L4_UDP : RTE_PTYPE_L4_TCP);
+  return true;
+}
 
-void annotate(rte_mbuf* frame, std::uint64_t rx_offloads) noexcept {
+[[gnu::noinline]] void annotate_any(rte_mbuf* frame, std::uint64_t rx_offloads) noexcept {
   std::array<std::uint8_t, sizeof(rte_ipv6_hdr)> copy;
   const void* ether_type =
       rte_pktmbuf_read(frame, offsetof(rte_ether_hdr, ether_type), RTE_ETHER_TYPE_LEN, copy.data());
@@ -81,6 +105,17 @@ void annotate(rte_mbuf* frame, std::uint64_t rx_offloads) noexcept {
     frame->ol_flags |= transport_verdict(ip, IPPROTO_UDP);
   } else if (transport == RTE_PTYPE_L4_TCP && (rx_offloads & RTE_ETH_RX_OFFLOAD_TCP_CKSUM) != 0) {
     frame->ol_flags |= transport_verdict(ip, IPPROTO_TCP);
+  }
+}
+
+}  // namespace
+
+void annotate(std::span<rte_mbuf* const> frames, std::uint64_t rx_offloads) noexcept {
+  for (rte_mbuf* frame : frames) {
+    if (frame->data_len < RTE_ETHER_HDR_LEN + sizeof(rte_ipv4_hdr) ||
+        !annotate_plain(frame, rx_offloads)) [[unlikely]] {
+      annotate_any(frame, rx_offloads);
+    }
   }
 }
 

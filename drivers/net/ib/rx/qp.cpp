@@ -1,10 +1,11 @@
 #include "rx/qp.hpp"
 
+#include <rte_mbuf_dyn.h>
+
 #include "hca/mlx5_rings.hpp"
 #include "hca/verbs_rings.hpp"
 #include "rx/dispatch.hpp"
 #include "rx/slots.hpp"
-#include "rx/try_lock.hpp"
 
 namespace ibpmd::driver {
 namespace {
@@ -12,13 +13,14 @@ namespace {
 using hca::Completion;
 using hca::kMaxBatch;
 
-// The mbufs, and then the scratch buffer: no datagram is too long, so none can stop the QP.
+// The mbufs, and then a scratch buffer, if a datagram that is too long for them would stop the QP.
 std::vector<hca::Sge> layout_of(const RxQpSetup& setup) {
   const std::uint32_t lkey = setup.regions.front().lkey;
   rte_mempool* const pool = setup.buffers.pool();
   std::vector<hca::Sge> layout(setup.buffers.mbufs_per_entry(),
                                {nullptr, later_room_of(pool), lkey});
   layout.front().length = first_room_of(pool);
+  if (setup.queue.buffer.empty()) return layout;
   layout.push_back({setup.queue.buffer.data(),
                     static_cast<std::uint32_t>(setup.queue.buffer.size()), setup.queue.lkey});
   return layout;
@@ -36,14 +38,19 @@ class RxQpOn final : public RxQp {
         port_id_{setup.port_id},
         buffers_{setup.buffers},
         first_room_{first_room_of(buffers_.pool())},
-        longest_{first_room_ + (buffers_.mbufs_per_entry() - 1) * later_room_of(buffers_.pool())},
+        longest_{buffers_.longest_completion()},
         datagram_offset_{buffer_offset_of(buffers_.pool()) + kDatagramOffset},
         counters_{setup.counters},
         probe_token_{setup.probe_token},
-        own_rings_{*setup.queues.front()},
+        timestamp_offset_{setup.timestamp_offset},
+        samples_senders_{setup.is_first && setup.lanes.size() > 1},
+        first_lane_{*setup.lanes.front()},
+        flows_{setup.flows},
+        fast_path_{setup.fast_path},
+        alarm_{setup.alarm},
         slots_{setup.node, buffers_, setup.regions},
         ring_{setup.queue, layout_of(setup), setup.fault},
-        dispatcher_{setup.queues, buffers_, setup.rss, setup.counters} {
+        dispatcher_{setup.lanes, buffers_, setup.rss, setup.counters} {
     deliver();
   }
 
@@ -69,6 +76,13 @@ class RxQpOn final : public RxQp {
     });
   }
 
+  bool arm(std::uint32_t events) noexcept override {
+    if (!lock_.try_lock()) return false;
+    const bool armed = ring_.arm(events);
+    lock_.unlock();
+    return armed;
+  }
+
   void retire() noexcept override { slots_.retire(); }
 
  private:
@@ -77,14 +91,37 @@ class RxQpOn final : public RxQp {
   }
 
   [[gnu::always_inline]] void dispatch(const Batch& batch) noexcept {
-    if (buffers_.is_uniform()) [[likely]] {
+    if (timestamp_offset_ >= 0) [[unlikely]] {
+      stamp(batch);
+    }
+    if (samples_senders_) sample_sender(batch);
+    if (flows_.is_in_use()) [[unlikely]] {
+      dispatch_by_rules(batch);
+    } else if (buffers_.is_uniform()) [[likely]] {
       with_simd(simd_, [&](auto level) { this->dispatch_vec<level>(batch); });
     } else {
       dispatch_chains(batch);
     }
     ring_.consume(batch);
     slots_.vacate(batch.size);
-    completions_.add(batch.size);
+    counters_[Stat::kRxArrivals].add(batch.size);
+  }
+
+  [[gnu::noinline]] void stamp(const Batch batch) noexcept {
+    for (unsigned index = 0; index < batch.size; ++index) {
+      *RTE_MBUF_DYNFIELD(slots_.at(index).front(), timestamp_offset_, rte_mbuf_timestamp_t*) =
+          batch.completions.timestamp(index);
+    }
+  }
+
+  // Multicast always has a GRH.
+  void sample_sender(const Batch& batch) noexcept {
+    const Completion completion = batch.completions.one(++batches_ % 2 * (batch.size - 1));
+    if (completion.has_grh) return;
+    std::atomic<Lid>& sample = senders_[raw(completion.slid) % senders_.size()];
+    if (sample.load(std::memory_order_relaxed) == Lid{}) {
+      sample.store(completion.slid, std::memory_order_relaxed);
+    }
   }
 
   void deliver() noexcept {
@@ -97,7 +134,7 @@ class RxQpOn final : public RxQp {
   [[gnu::always_inline]] void repost(const Batch& batch) noexcept {
     ring_.repost(batch);
     slots_.advance(batch.size);
-    completions_.add(batch.size);
+    counters_[Stat::kRxArrivals].add(batch.size);
   }
 
   template <Simd Level>
@@ -106,8 +143,8 @@ class RxQpOn final : public RxQp {
     if (!lock_.try_lock()) [[unlikely]] {
       return kDeclined;
     }
-    // What is in the ring came first. Only the lock's holder adds to it.
-    if (slots_.vacant() != 0 || !own_rings_.is_empty()) [[unlikely]] {
+    // What is in the lane came first. Only the lock's holder adds to it.
+    if (slots_.vacant() != 0 || !first_lane_.is_empty()) [[unlikely]] {
       lock_.unlock();
       return kDeclined;
     }
@@ -149,13 +186,13 @@ class RxQpOn final : public RxQp {
   }
 
   // Returns how many frames it has put in `mbufs`; kDeclined if the pool is short, and the batch
-  // has gone to the queue's ring. Knowing that the size is 1 saves most of a batch's work.
+  // has gone to the queue's lane. Knowing that the size is 1 saves most of a batch's work.
   template <Simd Level, bool OfOne>
   [[gnu::always_inline]] int frame_batch(Batch batch, rte_mempool_cache* cache,
                                          const Framer& framer, rte_mbuf** mbufs) noexcept {
     if constexpr (OfOne) batch.size = 1;
     if (!slots_.exchange<Level>(batch, mbufs, cache)) [[unlikely]] {
-      divert_to_ring(batch);
+      divert_to_lane(batch);
       return kDeclined;
     }
     // The sooner the better: the provider works while the prefetches are under way.
@@ -169,7 +206,7 @@ class RxQpOn final : public RxQp {
     return count;
   }
 
-  [[gnu::noinline]] void divert_to_ring(const Batch batch) noexcept {
+  [[gnu::noinline]] void divert_to_lane(const Batch batch) noexcept {
     dispatch(batch);
     deliver();
   }
@@ -187,7 +224,7 @@ class RxQpOn final : public RxQp {
         rte_mbuf_raw_free(mbufs[index]);
       }
     }
-    return framer.frame_any({descs.data(), count}, mbufs + first);
+    return framer.frame_any({descs.data(), count}, true, mbufs + first);
   }
 
   // In a uniform ring: gives the batch to the dispatcher, and touches no mbuf.
@@ -250,15 +287,57 @@ class RxQpOn final : public RxQp {
   [[gnu::noinline]] void dispatch_chains(const Batch batch) noexcept {
     for (unsigned index = 0; index < batch.size; ++index) {
       const Completion completion = batch.completions.one(index);
-      const std::span<rte_mbuf* const> mbufs = slots_.at(index);
-      const std::uint8_t* const datagram = datagram_in(mbufs.front());
-      unsigned used = 0;
-      if (passes(completion, datagram)) {
-        used = mbufs_to_hold(completion.length, buffers_.pool());
-        dispatcher_.add(link_chain(mbufs.first(used), completion.length, port_id_), datagram,
-                        std::min(completion.length, first_room_), completion);
+      if (rte_mbuf* const chain = take_chain(index, completion)) {
+        dispatcher_.add(chain, datagram_in(chain), std::min(completion.length, first_room_),
+                        completion);
       }
-      for (rte_mbuf* unused : mbufs.subspan(used)) buffers_.push(unused);
+    }
+  }
+
+  // Null if the datagram goes no further. The mbufs that it does not fill become spare.
+  [[nodiscard]] rte_mbuf* take_chain(unsigned index, const Completion& completion) noexcept {
+    const std::span<rte_mbuf* const> mbufs = slots_.at(index);
+    const unsigned used = passes(completion, datagram_in(mbufs.front()))
+                              ? mbufs_to_hold(completion.length, buffers_.pool())
+                              : 0;
+    for (rte_mbuf* unused : mbufs.subspan(used)) buffers_.push(unused);
+    return used == 0 ? nullptr : link_chain(mbufs.first(used), completion.length, port_id_);
+  }
+
+  [[gnu::noinline]] void dispatch_by_rules(const Batch batch) noexcept {
+    std::array<rte_mbuf*, kMaxBatch> mbufs;
+    std::array<const std::uint8_t*, kMaxBatch> datagrams;
+    std::array<Completion, kMaxBatch> completions;
+    std::array<FlowKey, kMaxBatch> keys;
+    const bool uniform = buffers_.is_uniform();
+    const bool with_macs = flows_.looks_at_macs();
+    unsigned count = 0;
+    for (unsigned index = 0; index < batch.size; ++index) {
+      const Completion& completion = completions[count] = batch.completions.one(index);
+      rte_mbuf* const mbuf = mbufs[count] =
+          uniform ? slots_.at(index).front() : take_chain(index, completion);
+      if (mbuf == nullptr) continue;
+      const std::uint8_t* const datagram = datagrams[count] =
+          uniform ? datagram_of(mbuf) : datagram_in(mbuf);
+      if (uniform && !passes(completion, datagram)) {
+        buffers_.push(mbuf);
+        continue;
+      }
+      const std::uint32_t contiguous = std::min(completion.length, first_room_) - kGrhSize;
+      keys[count].read(datagram, contiguous);
+      if (with_macs) keys[count].read_macs(fast_path_, datagram, contiguous, completion);
+      ++count;
+    }
+    std::array<FlowRule*, kMaxBatch> rules;
+    flows_.look_up({keys.data(), count}, rules.data());
+    for (unsigned index = 0; index < count; ++index) {
+      const Completion& completion = completions[index];
+      const std::uint32_t contiguous = std::min(completion.length, first_room_);
+      if (rules[index] != nullptr || flows_.is_isolated()) {
+        dispatcher_.add(mbufs[index], datagrams[index], contiguous, completion, rules[index]);
+      } else {
+        dispatcher_.add(mbufs[index], datagrams[index], contiguous, completion);
+      }
     }
   }
 
@@ -293,20 +372,26 @@ class RxQpOn final : public RxQp {
       record.length = length;
       std::memcpy(record.bytes.data(), datagram, length);
       if (!exceptions_.push(record)) counters_[Stat::kRxControlOverflow].add();
+      alarm_.wake_if_dozing();
     }
     return true;
   }
 
-  TryLock lock_;
   const Simd simd_;
   const std::uint16_t port_id_;
   RxBuffers& buffers_;
   const std::uint32_t first_room_;
-  const std::uint32_t longest_;  // What all mbufs of an entry hold.
+  const std::uint32_t longest_;
   const std::size_t datagram_offset_;
   Counters& counters_;
   const std::uint64_t probe_token_;
-  const RxRings& own_rings_;
+  const int timestamp_offset_;
+  const bool samples_senders_;
+  unsigned batches_ = 0;
+  const RxLane& first_lane_;
+  const FlowTable& flows_;
+  const ipoib::FastPath& fast_path_;
+  Alarm& alarm_;
   RxSlots slots_;
   Ring ring_;
   Dispatcher dispatcher_;

@@ -9,29 +9,53 @@
 
 namespace ibpmd::driver {
 
+// Queue `q` of a port with `n` QPs has QP `q % n` as its own. It polls that one, and reads the
+// lanes of all.
 struct alignas(RTE_CACHE_LINE_SIZE) RxQueue : OnNode {
-  RxQueue(int node, Counters& own_counters, rte_mempool* mbufs, std::uint16_t size)
-      : counters{own_counters}, pool{mbufs}, descriptors{size}, rings{node, size} {}
+  RxQueue(std::uint16_t number, Counters& own_counters, rte_mempool* mbufs, std::uint16_t size)
+      : counters{own_counters}, pool{mbufs}, index{number}, descriptors{size} {}
 
-  // Gives back the buffers of the packets in its ring, and returns how many packets those were.
-  // The gate must be empty.
+  // For any thread.
+  [[nodiscard]] RxLane* lane(std::size_t from_qp) const noexcept {
+    return lanes[from_qp].load(std::memory_order_acquire);
+  }
+  [[nodiscard]] std::uint32_t waiting() const noexcept;
+
+  // These two need the gate empty.
+
+  // Makes a lane from each QP, unless those that it has will do.
+  void make_lanes(int node, unsigned qps, bool scatter);
+  // Gives back the buffers of the packets in its lanes, and returns how many packets those were.
   unsigned flush() noexcept;
 
   Gate gate;
-  Counter ring_reads;
+  Counter lane_reads;
   // These change only while the gate is closed.
   Simd simd = Simd::kPortable;
   RxQp* qp = nullptr;
+  std::uint64_t annotations = 0;  // The offloads that cost a pass over the frames.
   std::uint64_t offloads = 0;
   Framer framer;
-  const RxBuffers* source = nullptr;  // What its packets arrive in.
+  std::span<const std::unique_ptr<RxQp>> all_qps;
+  std::uint8_t own_qp = 0;
+  int timestamp_offset = -1;
+  std::uint64_t timestamp_flag = 0;
+
+  std::uint8_t next_lane = 0;
+  std::uint64_t unfinished = 0;           // Lanes of other QPs that may still hold packets.
+  std::atomic<std::uint64_t> adopted{0};  // QPs that nobody else polls. The service sets it.
+  std::atomic<bool> is_asleep{false};     // From enabling its interrupt to disabling it.
 
   Counters& counters;
-  rte_mempool* const pool;
+  rte_mempool* pool;
+  const std::uint16_t index;
   const std::uint16_t descriptors;
   bool deferred_start = false;
-  std::unique_ptr<RxBuffers> buffers;  // From start to stop, for a queue that has a QP.
-  RxRings rings;
+  bool is_set_up = true;  // If not, it only keeps the place for a set-up at run time.
+  std::array<std::atomic<RxLane*>, kMaxQueues> lanes{};
+  // None goes before the queue does, since any thread may be counting its packets.
+  std::vector<std::unique_ptr<RxLane>> owned_lanes;
+  alignas(RTE_CACHE_LINE_SIZE) RxInbox inbox;
 };
 
 std::uint16_t rx_burst(void* queue, rte_mbuf** frames, std::uint16_t room) noexcept;

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <utility>
 
 #include "ipv6_payload.hpp"
 
@@ -33,6 +34,18 @@ constexpr RssFamily kRssIpv6{.any = RTE_ETH_RSS_IPV6 | RTE_ETH_RSS_IPV6_EX,
                              .sctp = RTE_ETH_RSS_NONFRAG_IPV6_SCTP,
                              .other = RTE_ETH_RSS_NONFRAG_IPV6_OTHER};
 
+// Calls `visit` with each bit of Settings::hash_types, and the RSS types that it stands for.
+void for_each_hash_type(const auto& visit) {
+  for (const bool ipv6 : {false, true}) {
+    const RssFamily& family = ipv6 ? kRssIpv6 : kRssIpv4;
+    std::uint16_t bit = ipv6 ? 0x100 : 1;
+    for (const std::uint64_t types :
+         {family.any, family.fragment, family.tcp, family.udp, family.sctp, family.other}) {
+      visit(std::exchange(bit, bit << 1), types);
+    }
+  }
+}
+
 Status check_reta_size(std::uint16_t size) {
   if (size == Rss::kRetaSize) return {};
   return Error{EINVAL, fmt::format("the RSS table has {} entries, not {}: use reta_size from "
@@ -52,6 +65,25 @@ void for_selected_reta_entries(auto* groups, auto visit) {
 }  // namespace
 
 Rss::Rss(Toeplitz::Method method) noexcept : toeplitz_{method} { set_key(kDefaultRssKey.data()); }
+
+Rss::Rss(const Settings& settings) noexcept {
+  std::uint64_t all_types = 0;
+  for_each_hash_type([&](std::uint16_t bit, std::uint64_t types) {
+    if ((settings.hash_types & bit) != 0) all_types |= types;
+  });
+  set_types(all_types);
+  set_key(settings.key.data());
+  std::copy(settings.table.begin(), settings.table.end(), reta_.begin());
+}
+
+Rss::Settings Rss::settings() const noexcept {
+  Settings settings{key_, 0, {}};
+  for_each_hash_type([&](std::uint16_t bit, std::uint64_t types) {
+    if ((types_.load(std::memory_order_relaxed) & types) != 0) settings.hash_types |= bit;
+  });
+  std::ranges::copy(reta_, settings.table.begin());
+  return settings;
+}
 
 Status Rss::configure(const rte_eth_rss_conf& conf, unsigned queues) {
   if (queues > UINT8_MAX + 1) {

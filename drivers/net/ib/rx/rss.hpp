@@ -32,6 +32,17 @@ class Rss {
   // Off: no hash is valid, and everything belongs to queue 0.
   explicit Rss(Toeplitz::Method method = Toeplitz::best_method()) noexcept;
 
+  // All that decides a packet's place, with the hash types as ipoib::Steering has them.
+  struct Settings {
+    std::array<std::uint8_t, kKeySize> key;
+    std::uint16_t hash_types;
+    std::array<std::uint8_t, kRetaSize> table;
+
+    auto operator<=>(const Settings&) const = default;
+  };
+  explicit Rss(const Settings& settings) noexcept;
+  [[nodiscard]] Settings settings() const noexcept;
+
   // Spreads the table evenly over the queues. No key means the default one; no types mean off.
   Status configure(const rte_eth_rss_conf& conf, unsigned queues);
   // No key means the present one.
@@ -47,14 +58,16 @@ class Rss {
   // `datagram` starts at the IPoIB header. Fragments hash by their addresses alone.
   [[nodiscard]] Hash hash(const std::uint8_t* datagram,
                           std::uint32_t contiguous_length) const noexcept {
-    if (contiguous_length < kIpoibHeader + sizeof(rte_ipv4_hdr)) [[unlikely]] {
+    if (contiguous_length < kIpoibHeader) [[unlikely]] {
       return {};
     }
-    const std::uint8_t* ip = datagram + kIpoibHeader;
-    const std::uint32_t length = contiguous_length - kIpoibHeader;
-    if (load_be<std::uint16_t>(datagram) != RTE_ETHER_TYPE_IPV4) [[unlikely]] {
-      return load_be<std::uint16_t>(datagram) == RTE_ETHER_TYPE_IPV6 ? hash_ipv6(ip, length)
-                                                                     : Hash{};
+    return hash(load_be<std::uint16_t>(datagram), datagram + kIpoibHeader,
+                contiguous_length - kIpoibHeader);
+  }
+  [[nodiscard]] Hash hash(std::uint16_t ether_type, const std::uint8_t* ip,
+                          std::uint32_t length) const noexcept {
+    if (ether_type != RTE_ETHER_TYPE_IPV4 || length < sizeof(rte_ipv4_hdr)) [[unlikely]] {
+      return ether_type == RTE_ETHER_TYPE_IPV6 ? hash_ipv6(ip, length) : Hash{};
     }
     const bool fragment = (load<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, fragment_offset)) &
                            RTE_BE16(RTE_IPV4_HDR_MF_FLAG | RTE_IPV4_HDR_OFFSET_MASK)) != 0;
@@ -124,7 +137,9 @@ class Rss::FourAtOnce {
     other_ = start(RTE_ETHER_TYPE_IPV4, RTE_IPV4_VHL_DEF, 0, udp ? IPPROTO_UDP : IPPROTO_TCP);
   }
 
-  [[nodiscard, gnu::always_inline]] bool takes(const Datagrams& datagrams) const noexcept {
+  // `ether_type_mask` is 0 for IPv4 that starts four bytes after other bytes than an IPoIB header.
+  [[nodiscard, gnu::always_inline]] bool takes(
+      const Datagrams& datagrams, std::uint16_t ether_type_mask = 0xffff) const noexcept {
     // The two patterns differ in one byte, so each byte may match either.
     const auto difference = [&](unsigned index) {
       const auto fields = load<__m128i>(datagrams[index]);
@@ -133,7 +148,7 @@ class Rss::FourAtOnce {
     constexpr std::uint16_t kFragment = RTE_IPV4_HDR_MF_FLAG | RTE_IPV4_HDR_OFFSET_MASK;
     return possible_ &&
            _mm_testz_si128(difference(0) | difference(1) | difference(2) | difference(3),
-                           start(0xffff, 0xff, kFragment, 0xff)) != 0;
+                           start(ether_type_mask, 0xff, kFragment, 0xff)) != 0;
   }
 
   template <Simd Level>

@@ -50,7 +50,7 @@ class RxSlots {
         const std::size_t offset = post_offset_;
 #pragma GCC unroll 4
         for (std::size_t index = 0; index < batch.size; ++index) {
-          batch.set_only_address(index, byte_at(fresh[index], offset));
+          batch.set_address(index, 0, byte_at(fresh[index], offset));
         }
       } else {
         point_at(batch, fresh);
@@ -78,7 +78,7 @@ class RxSlots {
     rte_mbuf** const slots = &mbufs_[next_];
     const std::size_t offset = post_offset_;
     const auto point_at_fresh = [&](std::size_t index) {
-      batch.set_only_address(index, byte_at(fresh[index], offset));
+      batch.set_address(index, 0, byte_at(fresh[index], offset));
     };
     std::size_t index = 0;
     if constexpr (Level != Simd::kPortable) {

@@ -33,7 +33,7 @@ bool FullPath::send(rte_mbuf* chain) noexcept {
     return free_if(true, chain);
   }
   if (chain->pkt_len < kEthernetHeaderSize) return free_if(drop(ipoib::Drop::too_short, 1), chain);
-  if ((chain->ol_flags & kTxOffloadFlags) != 0) return free_if(send_offloaded(chain), chain);
+  if ((chain->ol_flags & kTxOffloadFlags) != 0) return send_offloaded(chain);
   if (chain->pkt_len > kLongestFrame) return free_if(drop(ipoib::Drop::over_path_mtu, 1), chain);
   return send_plain(chain);
 }
@@ -52,11 +52,12 @@ bool FullPath::send_plain(rte_mbuf* chain) noexcept {
     return free_if(divert(head.data(), outbound, 1, length, write), chain);
   }
 
-  if (qp_.room() != 0 && qp_.post_chain(chain, outbound)) return true;
+  const Outbound steered = qp_.steer(outbound, head.data());
+  if (qp_.room() != 0 && qp_.post_chain(chain, steered)) return true;
   if (!qp_.has_room_to_copy(1, outbound.length)) return false;
   std::uint8_t* const copy = qp_.copies().take(outbound.length);
   copy_out(chain, kEthernetHeaderSize, outbound.length, copy);
-  qp_.post_copy(outbound.route, raw(outbound.type), {copy, outbound.length}, length);
+  qp_.post_copy(steered.route, raw(outbound.type), {copy, outbound.length}, length);
   counters_[Stat::kTxCopied].add();
   return free_if(true, chain);
 }
@@ -64,32 +65,24 @@ bool FullPath::send_plain(rte_mbuf* chain) noexcept {
 // The first frame is the longest, and all go the same way.
 bool FullPath::send_offloaded(rte_mbuf* chain) noexcept {
   const OffloadedFrames frames{chain};
-  CopyBuffer& copies = qp_.copies();
   if (frames.valid() && frames.longest() > kLongestFrame) {
-    return drop(ipoib::Drop::over_path_mtu, 1);
+    return free_if(drop(ipoib::Drop::over_path_mtu, 1), chain);
   }
   if (!frames.valid() || frames.count() > queue_.descriptors ||
-      CopyBuffer::room_for(frames.count(), frames.longest()) > copies.size()) {
+      CopyBuffer::room_for(frames.count(), frames.longest()) > qp_.copies().size()) {
     counters_[Stat::kTxBadOffload].add();
-    return true;
+    return free_if(true, chain);
   }
   std::array<std::uint8_t, ipoib::kOutboundPeek> head;
   frames.peek(head);
   const Outbound outbound = queue_.fast_path->outbound(head.data(), frames.longest());
   if (!is_next_in_line(head.data(), frames.longest(), outbound)) return false;
   if (outbound.verdict != Verdict::send) {
-    return divert(head.data(), outbound, frames.count(), frames.longest(),
-                  [&](unsigned index, std::uint8_t* out) { return frames.write(index, out); });
+    const auto write = [&](unsigned index, std::uint8_t* out) { return frames.write(index, out); };
+    return free_if(divert(head.data(), outbound, frames.count(), frames.longest(), write), chain);
   }
-
   if (!qp_.has_room_to_copy(frames.count(), frames.longest())) return false;
-  for (unsigned index = 0; index < frames.count(); ++index) {
-    std::uint8_t* const frame = copies.take(frames.longest());
-    const std::uint32_t length = frames.write(index, frame);
-    const std::uint32_t payload = std::min(outbound.length, length - kEthernetHeaderSize);
-    qp_.post_copy(outbound.route, raw(outbound.type), {frame + kEthernetHeaderSize, payload},
-                  length);
-  }
+  qp_.post_offloaded(chain, frames, qp_.steer(outbound, head.data()));
   return true;
 }
 
@@ -165,7 +158,8 @@ bool FullPath::drain(Destination& destination) noexcept {
       if (!qp_.has_room_to_copy(1, outbound.length)) return false;
       const ByteSpan copy{qp_.copies().take(outbound.length), outbound.length};
       room_.read(destination, kEthernetHeaderSize, copy);
-      qp_.post_copy(outbound.route, raw(outbound.type), copy, length);
+      qp_.post_copy(qp_.steer(outbound, room_.head_of(destination)).route, raw(outbound.type), copy,
+                    length);
       room_.on_routed(destination);
     } else if (outbound.verdict == Verdict::drop) {
       if (!drop(outbound.reason, 1)) return false;

@@ -123,17 +123,19 @@ bool OffloadedFrames::plan_one_frame() noexcept {
   return end >= header_length_ && end <= packet_->pkt_len;
 }
 
-std::uint32_t OffloadedFrames::write(unsigned index, std::uint8_t* out) const noexcept {
-  const std::uint32_t start = header_length_ + index * step_;
-  const std::uint32_t payload = std::min(step_, packet_->pkt_len - start);
-  const std::uint32_t length = header_length_ + payload;
+void OffloadedFrames::write_headers(unsigned index, std::uint8_t* out) const noexcept {
+  const Slice payload = payload_of(index);
   std::memcpy(out, headers_.data(), header_length_);
-  copy_from_chain(packet_, start, payload, out + header_length_);
-
   std::uint8_t* ip = out + RTE_ETHER_HDR_LEN;
-  if (segmented_) number_segment(index, ip, length - RTE_ETHER_HDR_LEN);
-  finish_checksums(ip, stated_ip_length(ip, ipv4_));  // Ethernet padding is not covered.
-  return length;
+  if (segmented_) number_segment(index, ip, header_length_ + payload.length - RTE_ETHER_HDR_LEN);
+  finish_checksums(ip, payload.offset);
+}
+
+std::uint32_t OffloadedFrames::write(unsigned index, std::uint8_t* out) const noexcept {
+  const Slice payload = payload_of(index);
+  write_headers(index, out);
+  copy_from_chain(packet_, payload.offset, payload.length, out + header_length_);
+  return header_length_ + payload.length;
 }
 
 void OffloadedFrames::peek(std::span<std::uint8_t> head) const noexcept {
@@ -152,7 +154,7 @@ void OffloadedFrames::number_segment(unsigned index, std::uint8_t* ip,
   if (index + 1 != count_) flags &= ~(RTE_TCP_FIN_FLAG | RTE_TCP_PSH_FLAG);
 }
 
-void OffloadedFrames::finish_checksums(std::uint8_t* ip, std::uint32_t ip_length) const noexcept {
+void OffloadedFrames::finish_checksums(std::uint8_t* ip, std::uint32_t payload_at) const noexcept {
   if (ipv4_ && (segmented_ || (packet_->ol_flags & RTE_MBUF_F_TX_IP_CKSUM) != 0)) {
     std::uint8_t* field = ip + offsetof(rte_ipv4_hdr, hdr_checksum);
     store<std::uint16_t>(field, 0);
@@ -162,13 +164,55 @@ void OffloadedFrames::finish_checksums(std::uint8_t* ip, std::uint32_t ip_length
 
   const bool udp = protocol_ == IPPROTO_UDP;
   std::uint8_t* transport = ip + packet_->l3_len;
-  const std::uint32_t length = ip_length - packet_->l3_len;
+  // Ethernet padding is not covered.
+  const std::uint32_t length = stated_ip_length(ip, ipv4_) - packet_->l3_len;
+  const std::uint32_t header = header_length_ - RTE_ETHER_HDR_LEN - packet_->l3_len;
   std::uint8_t* field =
       transport + (udp ? offsetof(rte_udp_hdr, dgram_cksum) : offsetof(rte_tcp_hdr, cksum));
   store<std::uint16_t>(field, 0);
-  const std::uint16_t value =
-      Checksum::of_pseudo_header(ip, ipv4_, protocol_, length).add(transport, length).value();
+  const std::uint16_t value = Checksum::of_pseudo_header(ip, ipv4_, protocol_, length)
+                                  .add(transport, header)
+                                  .add_chain(packet_, payload_at, length - header)
+                                  .value();
   store<std::uint16_t>(field, udp && value == 0 ? 0xffff : value);  // To UDP, 0 means "none".
+}
+
+void finish_checksums_in_place(std::span<rte_mbuf* const> packets, std::uint64_t* flags) noexcept {
+  constexpr std::uint64_t kChecksums = RTE_MBUF_F_TX_IP_CKSUM | RTE_MBUF_F_TX_L4_MASK;
+  constexpr std::uint64_t kOthers =
+      (RTE_MBUF_F_TX_OFFLOAD_MASK & ~kChecksums & ~RTE_MBUF_F_TX_IPV4) | RTE_MBUF_F_INDIRECT |
+      RTE_MBUF_F_EXTERNAL;
+  constexpr std::uint16_t kPlainLengths = RTE_ETHER_HDR_LEN | sizeof(rte_ipv4_hdr)
+                                                                  << RTE_MBUF_L3_LEN_OFS;
+  static_assert(RTE_MBUF_L2_LEN_BITS + RTE_MBUF_L3_LEN_BITS == 16);
+  for (rte_mbuf* packet : packets) {
+    const std::uint64_t asked = *flags++ = packet->ol_flags;
+    const std::uint32_t size = packet->data_len;
+    auto* const ip = rte_pktmbuf_mtod_offset(packet, std::uint8_t*, RTE_ETHER_HDR_LEN);
+    const PlainIpv4 plain{ip};
+    const std::uint32_t length = size - RTE_ETHER_HDR_LEN;
+    if ((asked & kChecksums) == 0 || (asked & kOthers) != 0 || rte_mbuf_refcnt_read(packet) != 1 ||
+        static_cast<std::uint16_t>(packet->tx_offload) != kPlainLengths ||
+        packet->pkt_len != size || size < RTE_ETHER_HDR_LEN + sizeof(rte_ipv4_hdr) ||
+        packet->data_off + size > packet->buf_len ||
+        load<std::uint16_t>(ip - RTE_ETHER_TYPE_LEN) != RTE_BE16(RTE_ETHER_TYPE_IPV4) ||
+        !plain.has_length(length)) [[unlikely]] {
+      continue;
+    }
+    // Adding a field's complement takes it out of the sum.
+    if (const std::uint64_t transport = asked & RTE_MBUF_F_TX_L4_MASK; transport != 0) {
+      const bool udp = plain.is_udp();
+      if (transport != (udp ? RTE_MBUF_F_TX_UDP_CKSUM : RTE_MBUF_F_TX_TCP_CKSUM)) continue;
+      std::uint8_t* const field = ip + plain.transport_checksum_at();
+      const std::uint16_t value = ~plain.transport_sum(length, ~load<std::uint16_t>(field));
+      store<std::uint16_t>(field, udp && value == 0 ? 0xffff : value);
+    }
+    if ((asked & RTE_MBUF_F_TX_IP_CKSUM) != 0) {
+      std::uint8_t* const field = ip + offsetof(rte_ipv4_hdr, hdr_checksum);
+      store<std::uint16_t>(field, ~plain.header_sum(~load<std::uint16_t>(field)));
+    }
+    packet->ol_flags = asked & ~kChecksums;
+  }
 }
 
 std::uint16_t tx_prepare(void* /*queue*/, rte_mbuf** packets, std::uint16_t count) noexcept {

@@ -1,18 +1,21 @@
-// Send checksums and TCP segmentation, in software. Nothing here writes to an mbuf.
+// Send checksums and TCP segmentation, in software.
 #pragma once
 
 #include <rte_ethdev.h>
 #include <rte_mbuf.h>
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <span>
 
 namespace ibpmd::driver {
 
-inline constexpr std::uint64_t kTxOffloads =
-    RTE_ETH_TX_OFFLOAD_IPV4_CKSUM | RTE_ETH_TX_OFFLOAD_UDP_CKSUM | RTE_ETH_TX_OFFLOAD_TCP_CKSUM |
-    RTE_ETH_TX_OFFLOAD_TCP_TSO | RTE_ETH_TX_OFFLOAD_MULTI_SEGS | RTE_ETH_TX_OFFLOAD_MBUF_FAST_FREE;
+inline constexpr std::uint64_t kTxChecksumOffloads =
+    RTE_ETH_TX_OFFLOAD_IPV4_CKSUM | RTE_ETH_TX_OFFLOAD_UDP_CKSUM | RTE_ETH_TX_OFFLOAD_TCP_CKSUM;
+inline constexpr std::uint64_t kTxOffloads = kTxChecksumOffloads | RTE_ETH_TX_OFFLOAD_TCP_TSO |
+                                             RTE_ETH_TX_OFFLOAD_MULTI_SEGS |
+                                             RTE_ETH_TX_OFFLOAD_MBUF_FAST_FREE;
 
 // An mbuf with any of these ol_flags goes through OffloadedFrames.
 inline constexpr std::uint64_t kTxOffloadFlags =
@@ -30,6 +33,19 @@ class OffloadedFrames {
   [[nodiscard]] unsigned count() const noexcept { return count_; }
   [[nodiscard]] std::uint32_t longest() const noexcept { return header_length_ + step_; }
 
+  // Each frame is headers of this length, and then a slice of the mbuf.
+  [[nodiscard]] std::uint32_t header_length() const noexcept { return header_length_; }
+  struct Slice {
+    std::uint32_t offset;
+    std::uint32_t length;
+  };
+  [[nodiscard]] Slice payload_of(unsigned index) const noexcept {
+    const std::uint32_t offset = header_length_ + index * step_;
+    return {offset, std::min(step_, packet_->pkt_len - offset)};
+  }
+
+  // With their checksums.
+  void write_headers(unsigned index, std::uint8_t* out) const noexcept;
   // Writes a whole Ethernet frame, of at most longest() bytes, and returns its length.
   std::uint32_t write(unsigned index, std::uint8_t* out) const noexcept;
   // The start of the first frame, with its IP length but not its checksums. `head` holds at least
@@ -45,7 +61,7 @@ class OffloadedFrames {
   [[nodiscard]] bool plan_segments() noexcept;
   [[nodiscard]] bool plan_one_frame() noexcept;
   void number_segment(unsigned index, std::uint8_t* ip, std::uint32_t ip_length) const noexcept;
-  void finish_checksums(std::uint8_t* ip, std::uint32_t ip_length) const noexcept;
+  void finish_checksums(std::uint8_t* ip, std::uint32_t payload_at) const noexcept;
 
   const rte_mbuf* packet_;
   bool segmented_;
@@ -56,6 +72,10 @@ class OffloadedFrames {
   std::uint32_t step_ = 0;  // The bytes that follow the headers in every frame but the last.
   std::array<std::uint8_t, kMaxHeaders> headers_;
 };
+
+// Finishes the checksums of plain IPv4 frames in mbufs that nobody else holds, and takes the
+// requests off their ol_flags. It leaves the others alone. `flags` gets the ol_flags that each had.
+void finish_checksums_in_place(std::span<rte_mbuf* const> packets, std::uint64_t* flags) noexcept;
 
 // For rte_eth_tx_prepare. It only checks, and sets rte_errno to ENOTSUP or EINVAL where it stops.
 std::uint16_t tx_prepare(void* queue, rte_mbuf** packets, std::uint16_t count) noexcept;

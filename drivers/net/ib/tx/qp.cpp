@@ -18,16 +18,8 @@ class TxQpOn final : public TxQp {
         simple_{setup} {}
 
   std::uint16_t send_simple(rte_mbuf** frames, std::uint16_t count) noexcept override {
-    return with_simd(simd_, [this, frames, count](auto level) -> std::uint16_t {
-      if (!postpones_release(count)) release_completed();
-      follow_regions();
-      const std::uint16_t taken =
-          count == 1 ? post_one<level>(frames) : post_run<Lookup::kAtOnce, level>(frames, count);
-      if (taken == count) [[likely]] {
-        ring_doorbell(false);
-      }
-      return taken;
-    });
+    return simple_.has_steered() ? send<Lookup::kSteering>(frames, count)
+                                 : send<Lookup::kAtOnce>(frames, count);
   }
 
   std::uint16_t post_simple(rte_mbuf** frames, std::uint16_t count) noexcept override {
@@ -39,7 +31,7 @@ class TxQpOn final : public TxQp {
   bool post_chain(rte_mbuf* chain, const ipoib::Outbound& outbound) noexcept override {
     follow_regions();
     std::array<hca::Sge, hca::kMaxSendSges> sges;
-    const unsigned count = gather(chain, outbound.length, sges);
+    const unsigned count = gather(chain, ipoib::kEthernetHeaderSize, outbound.length, sges);
     if (count == 0) return false;
     slots_.hold_chain(ring().written(), chain);
     post_sges(outbound.route, raw(outbound.type), {sges.data(), count}, chain->pkt_len);
@@ -48,6 +40,31 @@ class TxQpOn final : public TxQp {
       simple_.set_model(chain);
     }
     return true;
+  }
+
+  void post_offloaded(rte_mbuf* chain, const OffloadedFrames& frames,
+                      const ipoib::Outbound& outbound) noexcept override {
+    // For less, a second read by the adapter costs more than the copy.
+    constexpr std::uint32_t kShortestPointedAt = 128;
+    constexpr std::uint32_t kEthernet = ipoib::kEthernetHeaderSize;
+    follow_regions();
+    const std::uint32_t headers = frames.header_length();
+    for (unsigned index = 0; index < frames.count(); ++index) {
+      const OffloadedFrames::Slice payload = frames.payload_of(index);
+      const std::uint32_t frame_length = headers + payload.length;
+      const std::uint32_t unpadded = std::min(frame_length, kEthernet + outbound.length);
+      std::array<hca::Sge, hca::kMaxSendSges> sges;
+      const unsigned pointers =
+          unpadded < headers + kShortestPointedAt
+              ? 0
+              : gather(chain, payload.offset, unpadded - headers, std::span{sges}.subspan(1));
+      std::uint8_t* const copy = copies_.take(pointers != 0 ? headers : frame_length);
+      pointers != 0 ? frames.write_headers(index, copy) : (void)frames.write(index, copy);
+      sges[0] = copies_.sge(copy + kEthernet, (pointers != 0 ? headers : unpadded) - kEthernet);
+      slots_.hold_copy(ring().written(), copies_, frame_length,
+                       index + 1 == frames.count() ? chain : nullptr);
+      post_sges(outbound.route, raw(outbound.type), {sges.data(), 1 + pointers}, frame_length);
+    }
   }
 
   void post_copy(ipoib::Route route, std::uint16_t ether_type, ByteView payload,
@@ -72,6 +89,20 @@ class TxQpOn final : public TxQp {
  private:
   [[nodiscard]] Ring& ring() noexcept { return simple_.ring(); }
   [[nodiscard]] const Ring& ring() const noexcept { return simple_.ring(); }
+
+  template <Lookup How>
+  [[gnu::always_inline]] std::uint16_t send(rte_mbuf** frames, std::uint16_t count) noexcept {
+    return with_simd(simd_, [this, frames, count](auto level) -> std::uint16_t {
+      if (!postpones_release(count)) release_completed();
+      follow_regions();
+      const std::uint16_t taken =
+          count == 1 ? post_one<How, level>(frames) : post_run<How, level>(frames, count);
+      if (taken == count) [[likely]] {
+        ring_doorbell(false);
+      }
+      return taken;
+    });
+  }
 
   [[gnu::always_inline]] void publish_progress() noexcept {
     in_flight_.set(ring().written() - ring().seen_completed());
@@ -105,8 +136,9 @@ class TxQpOn final : public TxQp {
       if (!urgent || signalled_ == committed_) return publish_progress();
       if constexpr (Ring::kSignalEvery > 1) {
         slots_.hold_copy(committed_, copies_, 0);
-        ring().begin_run().post_nop();
-        ring().end_run(1);
+        auto run = ring().begin_run();
+        run.post_nop();
+        ring().end_run(run, 1);
       }
     }
     committed_ = ring().written();
@@ -119,16 +151,24 @@ class TxQpOn final : public TxQp {
   // Posts frames for as long as they are simple, in known memory, and for a known destination.
   template <Lookup How, Simd Level>
   [[gnu::always_inline]] std::uint16_t post_run(rte_mbuf** frames, std::uint32_t count) noexcept {
-    const std::uint32_t most =
-        std::min(std::min(count, room()),
-                 std::min(slots_.entries_before_wrap(ring().written()), ring().longest_run()));
-    if (most == 0) return 0;
-    return hold<Level>(frames, simple_.template write<How, Level>(frames, most));
+    // A run ends where either the slots or the ring's blocks wrap.
+    for (std::uint32_t done = 0;;) {
+      const std::uint32_t most =
+          std::min(std::min(count - done, room()),
+                   std::min(slots_.entries_before_wrap(ring().written()), ring().longest_run()));
+      if (most == 0) return done;
+      const std::uint32_t some =
+          hold<Level>(frames + done, simple_.template write<How, Level>(frames + done, most));
+      done += some;
+      if (done == count || some != most) [[likely]] {
+        return done;
+      }
+    }
   }
 
-  template <Simd Level>
+  template <Lookup How, Simd Level>
   [[gnu::always_inline]] std::uint16_t post_one(rte_mbuf** frame) noexcept {
-    if (room() == 0 || simple_.template write_one<Level>(frame) == 0) [[unlikely]] {
+    if (room() == 0 || simple_.template write_one<How, Level>(frame) == 0) [[unlikely]] {
       return 0;
     }
     return hold<Level>(frame, 1);
@@ -146,16 +186,16 @@ class TxQpOn final : public TxQp {
                  std::uint32_t frame_length) noexcept {
     auto run = ring().begin_run();
     run.template post<Simd::kPortable>(run.destination(route), hca::ipoib_header(ether_type), sges);
-    ring().end_run(1);
+    ring().end_run(run, 1);
     counters_[Stat::kTxPackets].add(frame_length != 0 ? 1 : 0);
     counters_[Stat::kTxBytes].add(frame_length);
   }
 
   // Points at the payload where it lies. 0 if that takes too many SGEs, or it is not registered.
-  unsigned gather(const rte_mbuf* segment, std::uint32_t length,
+  unsigned gather(const rte_mbuf* segment, std::uint32_t skip, std::uint32_t length,
                   std::span<hca::Sge> sges) noexcept {
     unsigned count = 0;
-    for (std::uint32_t skip = ipoib::kEthernetHeaderSize; length != 0; segment = segment->next) {
+    for (; length != 0; segment = segment->next) {
       const std::uint32_t skipped = std::min<std::uint32_t>(skip, segment->data_len);
       const std::uint32_t used = std::min(length, segment->data_len - skipped);
       skip -= skipped;

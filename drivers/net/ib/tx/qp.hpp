@@ -6,7 +6,9 @@
 #include "hca/addresses.hpp"
 #include "ibpmd/ipoib/fast/fast_path.hpp"
 #include "memory/regions.hpp"
+#include "tx/offloads.hpp"
 #include "tx/slots.hpp"
+#include "tx/steering.hpp"
 
 namespace ibpmd::driver {
 
@@ -18,6 +20,7 @@ struct TxQpSetup {
   int node;
   const ipoib::FastPath& fast_path;
   const hca::Addresses& addresses;
+  const SteeringTable& steering;
   RegionTable& regions;
   Counters& counters;
   Counter& in_flight;  // For other threads: WQEs that have not been seen to complete.
@@ -46,7 +49,7 @@ class TxQp : public OnNode {
     return slots_.release(poll().completed, most, copies_);
   }
 
-  // These write WQEs, and count their frames as sent.
+  // These write WQEs, and count their frames as sent. Routes must have been through steer().
 
   // The simple path for as many frames as it takes, with a thorough search for their routes.
   [[nodiscard]] virtual std::uint16_t post_simple(rte_mbuf** frames,
@@ -54,12 +57,24 @@ class TxQp : public OnNode {
   // Points at the payload, in one WQE. False if it takes too many SGEs, or is not registered.
   [[nodiscard]] virtual bool post_chain(rte_mbuf* chain,
                                         const ipoib::Outbound& outbound) noexcept = 0;
+  // Sends a copy of each frame's headers, and points at its payload where that is possible. There
+  // must be room to copy them whole.
+  virtual void post_offloaded(rte_mbuf* chain, const OffloadedFrames& frames,
+                              const ipoib::Outbound& outbound) noexcept = 0;
   // `payload` has just been taken from copies(). `frame_length` is 0 for the driver's own packets.
   virtual void post_copy(ipoib::Route route, std::uint16_t ether_type, ByteView payload,
                          std::uint32_t frame_length) noexcept = 0;
   // Rings the doorbell. `signal`: something waits for every WQE so far to complete.
   virtual void commit(bool signal) noexcept = 0;
 
+  // `head` is the first kOutboundPeek bytes of the frame.
+  [[nodiscard]] ipoib::Outbound steer(ipoib::Outbound outbound,
+                                      const std::uint8_t* head) const noexcept {
+    outbound.route = steering_.steer(
+        outbound.route, head,
+        std::min(outbound.length, ipoib::kOutboundPeek - ipoib::kEthernetHeaderSize));
+    return outbound;
+  }
   [[nodiscard]] virtual std::uint32_t room() const noexcept = 0;
   [[nodiscard]] CopyBuffer& copies() noexcept { return copies_; }
   [[nodiscard]] bool has_room_to_copy(std::uint32_t count, std::uint32_t longest) const noexcept {
@@ -80,10 +95,12 @@ class TxQp : public OnNode {
  protected:
   explicit TxQp(const TxQpSetup& setup)
       : counters_{setup.counters},
+        steering_{setup.steering},
         slots_{setup.node, setup.queue.entries},
         copies_{setup.queue.buffer, setup.queue.lkey} {}
 
   Counters& counters_;
+  const SteeringTable& steering_;
   TxSlots slots_;
   CopyBuffer copies_;
 };

@@ -3,7 +3,8 @@
 //   1. tx_burst frees the mbufs of completed WQEs (slots.hpp).
 //   2. The simple path (simple_path.hpp) takes frames for as long as they are single mbufs of one
 //      pool, without offloads, to neighbours that have a route. Each becomes a WQE: the address
-//      vector, the IPoIB header inline, and the IP packet inline or by pointer.
+//      vector, the IPoIB header inline, and the IP packet inline or by pointer. A peer with several
+//      receive QPs gets it on that of the flow's queue (steering.hpp).
 //   3. The full path (full_path.cpp) takes the rest: chains, offloads, ARP and ND, and frames that
 //      must wait for a route (waiting_room.hpp). While any wait, it takes every frame, so that none
 //      overtakes them.
@@ -37,7 +38,28 @@ namespace {
   if (taken != count) tx.counters[Stat::kTxQueueFull].add();
   qp.commit(taken != count || qp.copies().mark() != before);
   tx.publish();
+  if (!tx.room.empty() || !tx.exceptions.empty()) tx.port.alarm.wake_if_dozing();
   return taken;
+}
+
+// Plain IPv4 gets its checksums first, and then takes the simple path.
+[[gnu::noinline]] std::uint16_t send_with_checksums(TxQueue& tx, rte_mbuf** frames,
+                                                    std::uint16_t count) noexcept {
+  for (std::uint16_t done = 0;;) {
+    std::array<std::uint64_t, hca::kMaxBatch> flags;
+    const std::span some{frames + done, std::min<std::size_t>(count - done, flags.size())};
+    finish_checksums_in_place(some, flags.data());
+    std::uint16_t taken = 0;
+    if (tx.holds_packets() ||
+        (taken = tx.qp->send_simple(some.data(), some.size())) != some.size()) {
+      taken = send_in_full(tx, some.data(), taken, some.size());
+    }
+    for (std::size_t refused = taken; refused != some.size(); ++refused) {
+      if (some[refused]->ol_flags != flags[refused]) some[refused]->ol_flags = flags[refused];
+    }
+    done += taken;
+    if (done == count || taken != some.size()) return done;
+  }
 }
 
 // With no QP a queue takes nothing, until the link has been down for long: see FullPath.
@@ -61,7 +83,8 @@ std::uint16_t tx_burst(void* queue, rte_mbuf** frames, std::uint16_t count) noex
   if (!tx.gate.enter()) return send_at_closed_gate(tx, frames, count);
   std::uint16_t taken = 0;
   if (tx.has_chores || (taken = tx.qp->send_simple(frames, count)) != count) [[unlikely]] {
-    taken = send_in_full(tx, frames, taken, count);
+    taken = tx.has_checksums ? send_with_checksums(tx, frames, count)
+                             : send_in_full(tx, frames, taken, count);
   }
   tx.gate.leave();
   return taken;
@@ -131,7 +154,7 @@ void TxQueue::discard_waiting() noexcept {
 }
 
 void TxQueue::publish() noexcept {
-  has_chores = !room.empty() || !sent.empty();
+  has_chores = has_checksums || holds_packets();
   const Waiting held = room.first_due() != nullptr ? Waiting::kToBeSent : Waiting::kForAnswers;
   waiting.store(room.empty() ? Waiting::kNothing : held, std::memory_order_relaxed);
 }

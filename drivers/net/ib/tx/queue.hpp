@@ -44,10 +44,12 @@ struct alignas(RTE_CACHE_LINE_SIZE) TxQueue : OnNode {
   std::uint32_t clean_up(std::uint32_t most) noexcept;
   // Tells bursts and the service what `room` and `sent` hold.
   void publish() noexcept;
+  [[nodiscard]] bool holds_packets() const noexcept { return !room.empty() || !sent.empty(); }
 
   Gate gate;
-  bool has_chores = false;  // It holds waiting frames or sent mbufs.
-  // These two change only while the gate is closed.
+  bool has_chores = false;  // It holds packets, or has checksums to do.
+  // These three change only while the gate is closed.
+  bool has_checksums = false;
   TxQp* qp = nullptr;
   const ipoib::FastPath* fast_path = nullptr;
 
@@ -57,10 +59,11 @@ struct alignas(RTE_CACHE_LINE_SIZE) TxQueue : OnNode {
   std::atomic<Waiting> waiting{Waiting::kNothing};
   std::atomic<bool> started{false};
 
-  const Snapshot& port;
+  Snapshot& port;
   Counters& counters;
   const std::uint16_t descriptors;
   bool deferred_start = false;
+  bool is_set_up = true;  // If not, it only keeps the place for a set-up at run time.
   SentMbufs sent;
   ExceptionRing exceptions;  // To the service: frames for it to translate, and questions.
   const SpscRing answers;

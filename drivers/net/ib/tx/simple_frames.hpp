@@ -1,4 +1,4 @@
-// Finds the simple IPv4 frames at the start of a burst, four at a time.
+// Finds the simple frames of one IP version at the start of a burst, four at a time.
 #pragma once
 
 #include "ibpmd/ipoib/fast/four_at_once.hpp"
@@ -15,6 +15,7 @@ class SimpleFrames {
     bool have_one_mac;      // There are some, and all have the same destination.
   };
 
+  template <ipoib::Family Version>
   [[nodiscard, gnu::always_inline]] Summary gather(const SimpleMbufs& simple,
                                                    rte_mbuf* const* mbufs,
                                                    std::size_t count) noexcept {
@@ -36,7 +37,7 @@ class SimpleFrames {
       const auto frames =
           four_of([&](int lane) { return rte_pktmbuf_mtod(four[lane], const std::uint8_t*); });
       const U32x4 payloads = lengths - kEach<kEthernetHeaderSize>;
-      if (!is_zero(ipoib::FourAtOnce::check_outbound(frames, payloads))) [[unlikely]] {
+      if (!is_zero(ipoib::FourAtOnce::check_outbound<Version>(frames, payloads))) [[unlikely]] {
         break;
       }
 #pragma GCC unroll 4

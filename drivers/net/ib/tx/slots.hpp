@@ -1,4 +1,5 @@
-// What each entry of a send ring holds until it completes: an mbuf, or space in the copy buffer.
+// What each entry of a send ring holds until it completes: an mbuf, space in the copy buffer, or
+// both.
 #pragma once
 
 #include "counters.hpp"
@@ -76,11 +77,13 @@ class TxSlots {
     held_.add(chain->nb_segs);
   }
 
-  void hold_copy(std::uint32_t entry, const CopyBuffer& copies,
-                 std::uint32_t frame_length) noexcept {
+  // `chain`, if there is one, is what this and earlier entries point into besides.
+  void hold_copy(std::uint32_t entry, const CopyBuffer& copies, std::uint32_t frame_length,
+                 rte_mbuf* chain = nullptr) noexcept {
     mbufs_[entry & mask_] = nullptr;
-    copies_[entry & mask_] = {copies.mark(), frame_length};
+    copies_[entry & mask_] = {copies.mark(), frame_length, chain};
     simple_from_ = entry + 1;
+    if (chain != nullptr) held_.add(chain->nb_segs);
   }
 
   // Frees the entries before `end`, but no more than `most` packets. Returns how many those were.
@@ -89,12 +92,10 @@ class TxSlots {
     std::uint32_t packets = 0;
     std::uint64_t segments = 0;
     for (; oldest_ != end && oldest_ != simple_from_ && packets < most; ++oldest_) {
-      if (rte_mbuf* chain = mbufs_[oldest_ & mask_]) {
+      if (rte_mbuf* chain = vacate_oldest(copies)) {
         ++packets;
         segments += chain->nb_segs;
         rte_pktmbuf_free(chain);
-      } else {
-        copies.release_until(copies_[oldest_ & mask_].end);
       }
     }
     while (oldest_ != end && packets < most) {
@@ -113,11 +114,9 @@ class TxSlots {
   void set_aside(std::uint32_t end, CopyBuffer& copies, SentMbufs& sent) noexcept {
     for (; oldest_ != end; ++oldest_) {
       if (oldest_ == simple_from_) ++simple_from_;
-      if (rte_mbuf* chain = mbufs_[oldest_ & mask_]) {
+      if (rte_mbuf* chain = vacate_oldest(copies)) {
         held_.subtract(chain->nb_segs);
         sent.add(chain);
-      } else {
-        copies.release_until(copies_[oldest_ & mask_].end);
       }
     }
   }
@@ -132,7 +131,15 @@ class TxSlots {
   struct Copy {
     CopyBuffer::Mark end;
     std::uint32_t frame_length;
+    rte_mbuf* chain;
   };
+
+  // Gives its copy back, and returns its mbuf or null.
+  [[nodiscard]] rte_mbuf* vacate_oldest(CopyBuffer& copies) const noexcept {
+    if (rte_mbuf* chain = mbufs_[oldest_ & mask_]) return chain;
+    copies.release_until(copies_[oldest_ & mask_].end);
+    return copies_[oldest_ & mask_].chain;
+  }
 
   const DpdkArray<rte_mbuf*> mbufs_;
   const DpdkArray<Copy> copies_;

@@ -38,7 +38,7 @@ WaitingRoom::Admission WaitingRoom::admit(const Request& request, Duration now) 
       !make_room(*destination, request.frames * cells_for(request.longest), now)) {
     return refuse(request, destination, now);
   }
-  if (request.key == refused_key_) last_refusal_.reset();
+  if (request.key == refused_key_) charge_push_back(now);
   return {Admission::Verdict::kHold, destination};
 }
 
@@ -116,9 +116,7 @@ WaitingRoom::Destination* WaitingRoom::find_victim(const Destination* asker, uns
 WaitingRoom::Admission WaitingRoom::refuse(const Request& request, const Destination* destination,
                                            Duration now) noexcept {
   if ((destination == nullptr || !is_hopeless(*destination, now)) && may_push_back(now)) {
-    // An application that comes back only much later was not waiting for us.
-    constexpr Duration kLongestRetry = std::chrono::milliseconds{100};
-    spent_[second_ % spent_.size()] += std::min(now - last_refusal_.value_or(now), kLongestRetry);
+    charge_push_back(now);
     last_refusal_ = now;
     refused_key_ = request.key;
     return {Admission::Verdict::kPushBack};
@@ -127,6 +125,14 @@ WaitingRoom::Admission WaitingRoom::refuse(const Request& request, const Destina
   const auto failure = destination != nullptr ? destination->failure_ : std::nullopt;
   counters_.drop_outbound(failure.value_or(ipoib::Drop::backlog_full), request.frames);
   return {Admission::Verdict::kDropped};
+}
+
+// For the time since the last refusal, once.
+void WaitingRoom::charge_push_back(Duration now) noexcept {
+  // An application that comes back only much later was not waiting for us.
+  constexpr Duration kLongestRetry = std::chrono::milliseconds{100};
+  const Duration since = std::exchange(last_refusal_, std::nullopt).value_or(now);
+  spent_[second_ % spent_.size()] += std::min(now - since, kLongestRetry);
 }
 
 bool WaitingRoom::may_push_back(Duration now) noexcept {

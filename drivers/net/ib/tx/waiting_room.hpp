@@ -139,6 +139,7 @@ class WaitingRoom {
   void set_cells(Destination& destination, unsigned cells) noexcept;
 
   [[nodiscard]] bool may_push_back(Duration now) noexcept;
+  void charge_push_back(Duration now) noexcept;
   [[nodiscard]] Admission refuse(const Request& request, const Destination* destination,
                                  Duration now) noexcept;
 
