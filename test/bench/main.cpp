@@ -85,8 +85,8 @@ void add_spread(const char* senders, unsigned count, Spread (*measure)(unsigned)
 }
 
 void add_two_queues() {
-  // Long enough for starting the other core to cost next to nothing.
-  Workload workload{.round = 1024, .depth = 2048, .steers = true};
+  // As long as one ring holds with room to spare, since starting the other core takes time too.
+  Workload workload{.round = 384, .steers = true};
   for (const char* group : {"one_core", "two_cores"}) {
     add_forwarding(group, {"net_ib_direct", net_ib_two_queues}, 64, workload);
     add_forwarding(group, {"raw_rings", raw_rings_two_queues}, 64, workload);

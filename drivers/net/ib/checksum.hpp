@@ -114,6 +114,12 @@ class Checksum {
     return *this;
   }
 
+  // Of bytes at an even offset. Adding a field's complement takes it out.
+  Checksum& add_sum(std::uint16_t sum) noexcept {
+    sum_ += sum;
+    return *this;
+  }
+
   Checksum& add_chain(const rte_mbuf* segment, std::uint32_t offset,
                       std::uint32_t length) noexcept {
     for (; segment != nullptr && length > 0; segment = segment->next) {

@@ -201,7 +201,7 @@ void read_rss(const rte_flow_action_rss& given, const Rss& port_rss, unsigned qu
 FlowActions read_actions(const rte_flow_action* action, const Rss& port_rss, unsigned queues) {
   FlowActions actions;
   const auto check_one_fate = [&] {
-    if (actions.drop || !actions.queues.empty())
+    if (actions.drop || actions.queue || actions.rss)
       fail(ENOTSUP, "a rule has one of queue, rss and drop at most");
   };
   for (; action->type != RTE_FLOW_ACTION_TYPE_END; ++action) {
@@ -210,7 +210,7 @@ FlowActions read_actions(const rte_flow_action* action, const Rss& port_rss, uns
         break;
       case RTE_FLOW_ACTION_TYPE_QUEUE:
         check_one_fate();
-        actions.queues = {checked_queue(settings_of<rte_flow_action_queue>(*action).index, queues)};
+        actions.queue = checked_queue(settings_of<rte_flow_action_queue>(*action).index, queues);
         break;
       case RTE_FLOW_ACTION_TYPE_RSS:
         check_one_fate();

@@ -110,8 +110,8 @@ FlowRule& FlowTable::add(std::unique_ptr<FlowRule> owned, int node) {
     }
     if (2 * group->rules.size() >= group->capacity) group->grow(node);
     group->rules.insert(&rule);
-    (void)group->enter(*group->hash,
-                       rule.value);  // An extendable table that is half full has room.
+    // An extendable table that is half full has room.
+    (void)group->enter(*group->hash, rule.value);
   } catch (...) {
     remove(rule);
     throw;
@@ -142,6 +142,7 @@ FlowRule* FlowTable::find(const void* handle) const noexcept {
 unsigned FlowTable::queues_needed() const noexcept {
   unsigned needed = 0;
   for (const auto& [handle, rule] : rules_) {
+    if (rule->actions.queue) needed = std::max(needed, *rule->actions.queue + 1U);
     for (const unsigned queue : rule->actions.queues) needed = std::max(needed, queue + 1);
   }
   return needed;
@@ -181,6 +182,7 @@ void FlowTable::look_up(std::span<const FlowKey> keys, FlowRule** rules) const n
     for (; hits != 0; hits &= hits - 1) {
       FlowRule*& best = rules[std::countr_zero(hits)];
       auto* const rule = static_cast<FlowRule*>(found[std::countr_zero(hits)]);
+      __builtin_prefetch(rule);
       if (best == nullptr || rule->rank < best->rank) best = rule;
     }
   }

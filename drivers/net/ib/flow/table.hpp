@@ -75,11 +75,13 @@ struct FlowActions {
   bool drop = false;
   bool count = false;
   std::optional<std::uint32_t> mark;
-  std::vector<std::uint8_t> queues;  // None leaves the choice to the port's RSS.
-  std::unique_ptr<Rss> rss;          // It picks among `queues`.
+  std::optional<std::uint8_t> queue;  // With neither this nor `rss`, the port's RSS chooses.
+  std::unique_ptr<Rss> rss;           // It picks among `queues`.
+  std::vector<std::uint8_t> queues;
 };
 
-struct FlowRule {
+// What a packet needs of it lies in the first cache line.
+struct alignas(64) FlowRule {
   // Several QPs may count at once.
   void count(std::uint32_t frame_length) noexcept {
     if (!actions.count) return;
@@ -87,12 +89,12 @@ struct FlowRule {
     bytes.fetch_add(frame_length, std::memory_order_relaxed);
   }
 
-  FlowKey value{};  // Already masked.
-  FlowKey mask{};
   std::uint64_t rank = 0;  // The priority, and then the age. The lowest wins.
   FlowActions actions;
   std::atomic<std::uint64_t> hits{0};
   std::atomic<std::uint64_t> bytes{0};
+  FlowKey value{};  // Already masked.
+  FlowKey mask{};
 };
 
 // One rte_hash for each mask in use, so a search costs as much with many rules as with one, and

@@ -21,6 +21,8 @@ class Dispatcher {
   }
 
   [[nodiscard]] const Rss& rss() const noexcept { return rss_; }
+  // Whether some of the last packets went to a queue whose own QP is another.
+  [[nodiscard]] bool has_just_crossed() const noexcept { return crossed_; }
 
   // `contiguous` is how much of the completion's length is in the first mbuf.
   void add(rte_mbuf* mbuf, const std::uint8_t* datagram, std::uint32_t contiguous,
@@ -65,9 +67,8 @@ class Dispatcher {
     const FlowActions& actions = rule->actions;
     const Rss& rss = actions.rss ? *actions.rss : rss_;
     const Rss::Hash hash = rss.enabled() ? rss.hash(datagram, contiguous - kGrhSize) : Rss::Hash{};
-    const std::uint16_t place = rss.queue_of(hash);
-    queue_of_each_[count_] =
-        actions.queues.empty() ? place : actions.queues[actions.rss ? place : 0];
+    const std::uint16_t place = actions.queue ? *actions.queue : rss.queue_of(hash);
+    queue_of_each_[count_] = actions.rss ? actions.queues[place] : place;
     RxDescriptor& desc = descs_[count_++] = RxDescriptor::of(mbuf, completion, hash);
     if (actions.mark) desc.mark(*actions.mark);
   }
@@ -82,6 +83,7 @@ class Dispatcher {
     }
     const std::size_t count = std::exchange(count_, 0);
     if (posted * buffers_.mbufs_per_entry() + buffers_.spare() == buffers_.total()) borrowers_ = 0;
+    crossed_ &= count == 0;
     std::uint32_t available = posted + buffers_.spare_entries() + count;
     // Appending to a list for each queue would make every store wait for the hash that picks it.
     for (std::uint64_t left = set_of_first(count); left != 0;) {
@@ -152,6 +154,7 @@ class Dispatcher {
       if (lane.pending_bit != 0) {
         lane.inbox.pending.fetch_or(lane.pending_bit);
         counters_[Stat::kRxCrossed].add(queued);
+        crossed_ = true;
       }
       if (lane.inbox.eventfd >= 0) lane.inbox.interrupt_if_wanted();
     }
@@ -174,6 +177,7 @@ class Dispatcher {
   const Rss& rss_;
   Counters& counters_;
   std::size_t count_ = 0;
+  bool crossed_ = false;
   alignas(64) std::array<std::uint8_t, hca::kMaxBatch> queue_of_each_{};
   std::array<RxDescriptor, hca::kMaxBatch> descs_{};
 };

@@ -62,6 +62,7 @@ class RxQpOn final : public RxQp {
       const Batch batch = take_batch(most - total);
       if (batch.size == 0) break;
       total += batch.size;
+      frames_here_ = role == Role::kApplication && !dispatcher_.has_just_crossed();
       dispatch(batch);
       if (!slots_.has_just_wrapped()) break;
     }
@@ -149,8 +150,8 @@ class RxQpOn final : public RxQp {
       return kDeclined;
     }
     polls_[raw(Role::kApplication)].add();
-    rte_mempool_cache* const cache =
-        slots_.own_cache();  // Now, so that its misses overlap polling.
+    // Now, so that its misses overlap polling.
+    rte_mempool_cache* const cache = slots_.own_cache();
     int count = 0;
     if (Batch batch = take_batch(std::min<unsigned>(room, kMaxBatch));
         batch.size == 1 && slots_.entries_before_wrap() != 1) {
@@ -233,10 +234,15 @@ class RxQpOn final : public RxQp {
     const Batch batch = given;
     rte_mbuf* const* const mbufs = slots_.at(0).data();
     const std::size_t offset = datagram_offset_;
-    const auto prefetch_four = [offset](rte_mbuf* const* four) {
+    // Another core's lines are left to it.
+    const std::size_t lead = frames_here_ ? ipoib::kFrameLead : 0;
+    const std::size_t mbuf_offset = frames_here_ ? 0 : offset;
+    const auto prefetch_four = [=](rte_mbuf* const* four) {
 #pragma GCC unroll 4
       for (std::size_t lane = 0; lane < 4; ++lane) {
-        prefetch_headers(byte_at(four[lane], offset));
+        __builtin_prefetch(byte_at(four[lane], offset));
+        __builtin_prefetch(byte_at(four[lane], offset - lead));
+        __builtin_prefetch(byte_at(four[lane], mbuf_offset));
       }
     };
     for (unsigned index = 0; index < kPrefetchDistance && index + 4 <= batch.size; index += 4) {
@@ -311,6 +317,9 @@ class RxQpOn final : public RxQp {
     std::array<FlowKey, kMaxBatch> keys;
     const bool uniform = buffers_.is_uniform();
     const bool with_macs = flows_.looks_at_macs();
+    for (unsigned index = 0; uniform && index < batch.size; ++index) {
+      __builtin_prefetch(datagram_of(slots_.at(0).data()[index]));
+    }
     unsigned count = 0;
     for (unsigned index = 0; index < batch.size; ++index) {
       const Completion& completion = completions[count] = batch.completions.one(index);
@@ -388,6 +397,7 @@ class RxQpOn final : public RxQp {
   const int timestamp_offset_;
   const bool samples_senders_;
   unsigned batches_ = 0;
+  bool frames_here_ = false;  // The polling thread will probably frame the batch itself.
   const RxLane& first_lane_;
   const FlowTable& flows_;
   const ipoib::FastPath& fast_path_;

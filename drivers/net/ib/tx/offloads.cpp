@@ -128,13 +128,13 @@ void OffloadedFrames::write_headers(unsigned index, std::uint8_t* out) const noe
   std::memcpy(out, headers_.data(), header_length_);
   std::uint8_t* ip = out + RTE_ETHER_HDR_LEN;
   if (segmented_) number_segment(index, ip, header_length_ + payload.length - RTE_ETHER_HDR_LEN);
-  finish_checksums(ip, payload.offset);
+  finish_checksums(ip, payload);
 }
 
 std::uint32_t OffloadedFrames::write(unsigned index, std::uint8_t* out) const noexcept {
   const Slice payload = payload_of(index);
   write_headers(index, out);
-  copy_from_chain(packet_, payload.offset, payload.length, out + header_length_);
+  copy_from_chain(packet_, header_length_ + index * step_, payload.length, out + header_length_);
   return header_length_ + payload.length;
 }
 
@@ -154,25 +154,29 @@ void OffloadedFrames::number_segment(unsigned index, std::uint8_t* ip,
   if (index + 1 != count_) flags &= ~(RTE_TCP_FIN_FLAG | RTE_TCP_PSH_FLAG);
 }
 
-void OffloadedFrames::finish_checksums(std::uint8_t* ip, std::uint32_t payload_at) const noexcept {
+void OffloadedFrames::finish_checksums(std::uint8_t* ip, const Slice& payload) const noexcept {
+  // First, since loads of the headers would wait for the narrow stores that have just made them.
+  const std::uint32_t headers = header_length_ - RTE_ETHER_HDR_LEN;
+  const std::uint32_t covered = protocol_ == 0 ? 0  // Ethernet padding is not.
+                                : segmented_   ? payload.length
+                                               : stated_ip_length(ip, ipv4_) - headers;
+  const std::uint16_t payload_sum =
+      ~Checksum{}.add_chain(payload.segment, payload.offset, covered).value();
   if (ipv4_ && (segmented_ || (packet_->ol_flags & RTE_MBUF_F_TX_IP_CKSUM) != 0)) {
     std::uint8_t* field = ip + offsetof(rte_ipv4_hdr, hdr_checksum);
-    store<std::uint16_t>(field, 0);
-    store(field, Checksum{}.add(ip, packet_->l3_len).value());
+    store(field, Checksum{}.add(ip, packet_->l3_len).add_sum(~load<std::uint16_t>(field)).value());
   }
   if (protocol_ == 0) return;
 
   const bool udp = protocol_ == IPPROTO_UDP;
   std::uint8_t* transport = ip + packet_->l3_len;
-  // Ethernet padding is not covered.
-  const std::uint32_t length = stated_ip_length(ip, ipv4_) - packet_->l3_len;
-  const std::uint32_t header = header_length_ - RTE_ETHER_HDR_LEN - packet_->l3_len;
+  const std::uint32_t header = headers - packet_->l3_len;
   std::uint8_t* field =
       transport + (udp ? offsetof(rte_udp_hdr, dgram_cksum) : offsetof(rte_tcp_hdr, cksum));
-  store<std::uint16_t>(field, 0);
-  const std::uint16_t value = Checksum::of_pseudo_header(ip, ipv4_, protocol_, length)
+  const std::uint16_t value = Checksum::of_pseudo_header(ip, ipv4_, protocol_, header + covered)
                                   .add(transport, header)
-                                  .add_chain(packet_, payload_at, length - header)
+                                  .add_sum(~load<std::uint16_t>(field))
+                                  .add_sum(payload_sum)
                                   .value();
   store<std::uint16_t>(field, udp && value == 0 ? 0xffff : value);  // To UDP, 0 means "none".
 }

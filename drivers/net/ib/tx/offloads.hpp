@@ -36,12 +36,19 @@ class OffloadedFrames {
   // Each frame is headers of this length, and then a slice of the mbuf.
   [[nodiscard]] std::uint32_t header_length() const noexcept { return header_length_; }
   struct Slice {
-    std::uint32_t offset;
+    const rte_mbuf* segment;
+    std::uint32_t offset;  // From that segment's start.
     std::uint32_t length;
   };
+  // Quickest in rising order.
   [[nodiscard]] Slice payload_of(unsigned index) const noexcept {
     const std::uint32_t offset = header_length_ + index * step_;
-    return {offset, std::min(step_, packet_->pkt_len - offset)};
+    if (offset < cursor_.offset) cursor_ = {packet_, 0};
+    while (cursor_.segment->next != nullptr &&
+           offset - cursor_.offset >= cursor_.segment->data_len) {
+      cursor_ = {cursor_.segment->next, cursor_.offset + cursor_.segment->data_len};
+    }
+    return {cursor_.segment, offset - cursor_.offset, std::min(step_, packet_->pkt_len - offset)};
   }
 
   // With their checksums.
@@ -61,9 +68,13 @@ class OffloadedFrames {
   [[nodiscard]] bool plan_segments() noexcept;
   [[nodiscard]] bool plan_one_frame() noexcept;
   void number_segment(unsigned index, std::uint8_t* ip, std::uint32_t ip_length) const noexcept;
-  void finish_checksums(std::uint8_t* ip, std::uint32_t payload_at) const noexcept;
+  void finish_checksums(std::uint8_t* ip, const Slice& payload) const noexcept;
 
   const rte_mbuf* packet_;
+  mutable struct {
+    const rte_mbuf* segment;
+    std::uint32_t offset;
+  } cursor_{packet_, 0};
   bool segmented_;
   bool ipv4_ = false;
   std::uint8_t protocol_ = 0;  // Whose checksum is wanted, or 0.

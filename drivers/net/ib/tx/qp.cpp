@@ -54,10 +54,10 @@ class TxQpOn final : public TxQp {
       const std::uint32_t frame_length = headers + payload.length;
       const std::uint32_t unpadded = std::min(frame_length, kEthernet + outbound.length);
       std::array<hca::Sge, hca::kMaxSendSges> sges;
-      const unsigned pointers =
-          unpadded < headers + kShortestPointedAt
-              ? 0
-              : gather(chain, payload.offset, unpadded - headers, std::span{sges}.subspan(1));
+      const unsigned pointers = unpadded < headers + kShortestPointedAt
+                                    ? 0
+                                    : gather(payload.segment, payload.offset, unpadded - headers,
+                                             std::span{sges}.subspan(1));
       std::uint8_t* const copy = copies_.take(pointers != 0 ? headers : frame_length);
       pointers != 0 ? frames.write_headers(index, copy) : (void)frames.write(index, copy);
       sges[0] = copies_.sge(copy + kEthernet, (pointers != 0 ? headers : unpadded) - kEthernet);
