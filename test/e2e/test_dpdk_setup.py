@@ -84,7 +84,8 @@ def test_the_manual_explains_every_xstat(shared):
     def without_prefix(name):
         return re.sub("^(rx|tx|(ib_)?mad)_", "", name)
 
-    names = [name for name in port.xstats() if not ethdevs_own.fullmatch(name)]
+    names = [re.sub(r"qp\d+", "qpN", name) for name in port.xstats()
+             if not ethdevs_own.fullmatch(name)]
     assert len(names) > 30
     assert [name for name in names if not re.search(f"`({name}|{without_prefix(name)})`", manual)] == []
     port.quit()

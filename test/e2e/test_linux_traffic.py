@@ -86,17 +86,22 @@ def test_linux_is_pinned_and_pinned_again_under_a_tcp_transfer(lab, linux):
              f" | tee /tmp/sent | socat -u - TCP:{OURS[4]}:5004; : >/tmp/done' >transfer; rm -f done")
     linux.start("sh /tmp/transfer")
 
-    def expect_a_new_pin_after(action):
-        before = tap.port.counters()
-        action()
-        tap.port.wait_counter("rx_pins_renewed", before["rx_pins_renewed"] + 1)
+    def renewals():
+        return tap.port.xstats()["rx_pins_renewed"]
+
+    def expect_a_pin_and_more_data():
         wait_until(lambda: is_pinned(4), "the new pin")
         size = (tap.folder / "got").stat().st_size
         wait_until(lambda: (tap.folder / "got").stat().st_size > size + 100_000, "more data")
 
-    # Linux overwrites an entry from a request for its own address, once `locktime` has passed.
-    expect_a_new_pin_after(lambda: tap.sh(f"arping -b -c2 -I ib0 {LINUX[4]}"))
-    expect_a_new_pin_after(lambda: lab.subnet.fault("h3", "fatal"))
+    # Linux lets a broadcast overwrite an entry only when that is a second old.
+    before = renewals()
+    wait_until(lambda: tap.sh(f"arping -b -f -w30 -I ib0 {LINUX[4]}") and renewals() > before,
+               "a broadcast to move Linux to the first QP")
+    expect_a_pin_and_more_data()
+    lab.subnet.fault("h3", "fatal")
+    tap.port.wait_for("net_ib0: recovered")
+    expect_a_pin_and_more_data()
     linux.sh("rm /tmp/more")
     linux.wait("test -e /tmp/done")
     wait_until(lambda: linux.sha256("sent") == tap.sha256("got"), "the whole transfer")
