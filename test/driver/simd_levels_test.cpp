@@ -68,7 +68,8 @@ class SeededBursts {
     EXPECT_EQ(stats.ibytes, bytes_);
     // Multicast comes by another QP, so its place among the unicast depends on the bursts' sizes.
     for (auto& queue : results_.queues) {
-      std::ranges::stable_partition(queue, [](const Seen& seen) { return seen.frame[0] % 2 == 0; });
+      std::stable_partition(queue.begin(), queue.end(),
+                            [](const Seen& seen) { return seen.frame[0] % 2 == 0; });
     }
     return results_;
   }

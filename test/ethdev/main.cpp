@@ -3,7 +3,23 @@
 
 #include <string_view>
 
+#include "ibpmd/ib/sysfs.hpp"
 #include "support/subnet.hpp"
+#include "support/wait.hpp"
+
+namespace {
+
+// A port without `dev=` takes the first active device, and the three differ. So after a test that
+// has pulled the first one's cable or reset it, the next waits for the subnet manager.
+class FirstDeviceIsActive : public testing::EmptyTestEventListener {
+  void OnTestStart(const testing::TestInfo&) override {
+    EXPECT_TRUE(ibpmd::test::eventually([] {
+      return ibpmd::read_sysfs("/sys/class/infiniband/mlx5_0/ports/1/state") == "4: ACTIVE";
+    }));
+  }
+};
+
+}  // namespace
 
 int main(int argc, char** argv) {
   ibpmd::test::Setup setup{.up = {"--set", "h1:devices=3", "--set", "h1/mlx5_1:no-compact-av",
@@ -15,5 +31,6 @@ int main(int argc, char** argv) {
     GTEST_FLAG_SET(filter, "OnHugepages.*");
   }
   setup.fork_protection = argc < 2 || std::string_view{argv[1]} != "--no-fork-protection";
+  testing::UnitTest::GetInstance()->listeners().Append(new FirstDeviceIsActive);
   return ibpmd::test::run_tests(argc, argv, setup);
 }

@@ -109,7 +109,7 @@ void Receivers::share_out(std::uint64_t orphans, Instant now) noexcept {
   std::array<std::uint64_t, kMaxQueues> shares{};
   std::array<std::uint8_t, kMaxQueues> readers{};
   std::size_t count = 0;
-  for (std::uint8_t index = 0; index < port_.run.rx_queues; ++index) {
+  for (std::size_t index = 0; index < port_.run.rx_queues; ++index) {
     const RxQueue& queue = *port_.queues.rx[index];
     reads_[index].update(queue.lane_reads.get(), now);
     if (now - reads_[index].when < kPollerAbsence && !queue.is_asleep) readers[count++] = index;
