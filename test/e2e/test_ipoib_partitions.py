@@ -138,9 +138,7 @@ def test_mtu_comes_from_the_broadcast_group(lab, path, mtu, options):
 def test_mtu_over_the_groups_is_refused_with_the_limit(lab, subnet):
     testpmd = lab.testpmd("h1", "")
     assert "2044" in testpmd.cmd("port config mtu 0 2045")
-    # A stopped port has joined nothing, so it learns of the limit when it starts.
-    output = testpmd.cmd("port stop 0", "port config mtu 0 2045", "port start 0")
-    assert "an MTU of 2045 is over 2044" in output
+    assert "2044" in testpmd.cmd("port stop 0", "port config mtu 0 2045")
     testpmd.cmd("port config mtu 0 2044", "port start 0")
     testpmd.wait_link()
     assert testpmd.telemetry("/ethdev/info,0")["mtu"] == 2044
