@@ -42,9 +42,9 @@ def test_tcp_is_segmented_at_an_mtu_of_4092(lab, recipe):
     host, peer = recipe
     peer.ping_full_mtu(OURS, 4092)
     transfer(lab, host, peer)
-    from_kernel, to_fabric = host.testpmd.stats(1), host.testpmd.stats(0)
+    from_kernel, to_fabric = host.testpmd.stats(1), host.testpmd.xstats(0)
     assert from_kernel["ibytes"] / from_kernel["ipackets"] > 4092
-    assert to_fabric["oerrors"] == 0
+    assert to_fabric["tx_bad_offload"] == to_fabric["tx_over_path_mtu"] == 0
 
 
 def test_a_router_tells_of_the_smaller_mtu_and_resumes_after_a_reset(lab, recipe):
