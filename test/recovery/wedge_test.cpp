@@ -63,6 +63,18 @@ TEST_P(Wedge, UnderLoadItIsReportedAndThePortRecoversByItself) {
   EXPECT_EQ(events->story(), (Words{"recovering", "recovered"}));
 }
 
+TEST_P(Wedge, WhatArrivesBetweenTheLastPollAndTheEndOfTheQpIsCounted) {
+  bring_up("command_ms=500");
+  inject("wedge");
+  port->stop();
+  const std::uint64_t before = port->xstat("rx_flushed");
+  have_the_adapter_write();
+  inject("unwedge");
+  EXPECT_TRUE(eventually([&] { return port->xstat("rx_flushed") >= before + 100; }))
+      << port->describe();
+  port->start();
+}
+
 TEST_P(Wedge, StopAndCloseReturnAndNoFreeMbufIsWritten) {
   bring_up("command_ms=500");
   inject("wedge");

@@ -96,14 +96,13 @@ void Port::learn_mtu(Lock& lock) {
   mad::McMemberRecord group{};
   group.mgid = ipoib::broadcast_mgid(lifecycle_.network().interface().config().pkey);
   mad::Engine& engine = lifecycle_.network().engine();
-  bool answered = false;
-  const mad::RequestId id = engine.submit(mad::sa::get(group, mad::McMemberRecord::kMgid),
-                                          [&](const mad::Reply<mad::McMemberRecord>& reply) {
-                                            if (reply)
-                                              board_.set_link_mtu(ipoib::ip_mtu(reply->mtu));
-                                            answered = true;
-                                          });
-  if (!drive(lock, kJoinPatience, [&] { return answered; })) engine.cancel(id);
+  const auto answered = std::make_shared<bool>(false);  // The request outlives a throw.
+  const auto take = [this, answered](const mad::Reply<mad::McMemberRecord>& reply) {
+    if (reply) board_.set_link_mtu(ipoib::ip_mtu(reply->mtu));
+    *answered = true;
+  };
+  const mad::RequestId id = engine.submit(mad::sa::get(group, mad::McMemberRecord::kMgid), take);
+  if (!drive(lock, kJoinPatience, [&] { return *answered; })) engine.cancel(id);
 }
 
 void Port::start(const RunConfig& config) {
@@ -212,14 +211,15 @@ mad::Reply<mad::Response> Port::call(mad::Request request, const mad::Options& o
   if (!lifecycle_.is_open()) fail(ENETDOWN, "the adapter is away");
   mad::Engine& engine = lifecycle_.network().engine();
   if (request.to) request.to->pkey_index = engine.sa_address().pkey_index;
-  std::optional<mad::Reply<mad::Response>> outcome;
+  // The request outlives a throw.
+  const auto outcome = std::make_shared<std::optional<mad::Reply<mad::Response>>>();
   const mad::RequestId id = engine.submit(
-      std::move(request), [&](mad::Reply<mad::Response> reply) { outcome = std::move(reply); },
-      options);
-  if (!drive(lock, options.deadline + kStopMargin, [&] { return outcome.has_value(); })) {
+      std::move(request),
+      [outcome](mad::Reply<mad::Response> reply) { *outcome = std::move(reply); }, options);
+  if (!drive(lock, options.deadline + kStopMargin, [&] { return outcome->has_value(); })) {
     engine.cancel(id);
   }
-  return std::move(outcome).value();
+  return std::move(*outcome).value();
 }
 
 Port::Lock Port::lock_open_port() {

@@ -311,11 +311,12 @@ void Lifecycle::destroy_queues() {
       [suspect = discard_device_](hca::Adapter& adapter) {
         return adapter.destroy_queues(suspect);
       },
-      [this](const Result<bool>& released) {
+      [this](const Result<hca::Adapter::Teardown>& done) {
         phase_ = Phase::kIdle;
         monitor_.stop_counting();
-        if (*released) adapter_has_mbufs_ = false;
-        discard_device_ = discard_device_ || !*released;
+        port_.snapshot.counted.service[Stat::kRxFlushed].add(done->unread);
+        if (done->released) adapter_has_mbufs_ = false;
+        discard_device_ = discard_device_ || !done->released;
       });
   phase_ = Phase::kClosing;
 }

@@ -146,10 +146,14 @@ void Adapter::choose_access(const QueuePlan& plan, BuiltQueues& built) {
   }
 }
 
-bool Adapter::destroy_queues(bool suspect) noexcept {
+Adapter::Teardown Adapter::destroy_queues(bool suspect) noexcept {
+  std::uint64_t unread = 0;
+  if (queues_) {
+    for (Endpoint& endpoint : queues_->endpoints) unread += endpoint.stop_receiving();
+  }
   queues_.reset();
   // A failed mlx5 reports success for a destroy that never reached it, but fails a query.
-  return !suspect && refused_destroys == 0 && answers();
+  return {!suspect && refused_destroys == 0 && answers(), unread};
 }
 
 bool Adapter::answers() noexcept {

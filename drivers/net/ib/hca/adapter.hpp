@@ -65,9 +65,13 @@ class Adapter {
   [[nodiscard]] OpenPort open(const PortChoice& choice, bool wants_reports);
   [[nodiscard]] BuiltQueues build_queues(const QueuePlan& plan);
 
-  // False if the adapter may reach their buffers until close_device(), because it is suspect or has
-  // refused to let go of something.
-  [[nodiscard]] bool destroy_queues(bool suspect) noexcept;
+  struct Teardown {
+    // False if the adapter may reach the buffers until close_device(), because it is suspect or has
+    // refused to let go of something.
+    bool released = false;
+    std::uint64_t unread = 0;  // Datagrams that arrived after the last poll.
+  };
+  [[nodiscard]] Teardown destroy_queues(bool suspect) noexcept;
   void close_device() noexcept;
   // Apart, because this can hang on a slow peer when the adapter itself is well.
   void close_mad() noexcept { mad_.reset(); }

@@ -1,5 +1,6 @@
 #include "hca/endpoint.hpp"
 
+#include "hca/mlx5_rings.hpp"
 #include "ibpmd/ib/text.hpp"
 
 namespace ibpmd::driver::hca {
@@ -126,6 +127,20 @@ void Endpoint::make_ready(std::uint8_t port, std::uint16_t pkey_index) {
   enter(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY, "initialise a queue pair");
   enter(IBV_QPS_RTR, 0, "make a queue pair ready to receive");
   enter(IBV_QPS_RTS, IBV_QP_SQ_PSN, "make a queue pair ready to send");
+}
+
+std::uint32_t Endpoint::stop_receiving() noexcept {
+  if (receive_.cq == nullptr) return 0;
+  ibv_qp_attr attributes{};
+  attributes.qp_state = IBV_QPS_ERR;
+  ibv_modify_qp(queue_pair_.get(), &attributes, IBV_QP_STATE);  // If it fails, none arrives.
+  if (receive_.direct_cq.buf != nullptr) return mlx5::count_unread(receive_.direct_cq);
+  std::uint32_t count = 0;
+  for (ibv_wc completion{};
+       ibv_poll_cq(receive_.cq, 1, &completion) == 1 && completion.status == IBV_WC_SUCCESS;) {
+    ++count;
+  }
+  return count;
 }
 
 void Endpoint::set_qkey(QKey qkey) {

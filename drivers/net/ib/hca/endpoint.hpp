@@ -26,6 +26,9 @@ class Endpoint {
   [[nodiscard]] const QueueView& send_queue() const noexcept { return send_; }
   [[nodiscard]] const QueueView& receive_queue() const noexcept { return receive_; }
 
+  // Once nobody polls: ends reception, and returns how many datagrams nobody has read.
+  [[nodiscard]] std::uint32_t stop_receiving() noexcept;
+
   void set_qkey(QKey qkey);
   // Replaces the attachment that the group had under another MLID.
   void attach(const Gid& group, Lid mlid);

@@ -53,6 +53,18 @@ inline void write_pointer(void* segment, const Sge& sge) noexcept {
   store_be<std::uint64_t>(&pointer->addr, reinterpret_cast<std::uintptr_t>(sge.data));
 }
 
+// The datagrams in a receive CQ, from where its doorbell record says that it has been read.
+[[nodiscard]] inline std::uint32_t count_unread(const mlx5dv_cq& cq) noexcept {
+  const std::uint32_t first = big_endian(*cq.dbrec);
+  for (std::uint32_t at = first;; ++at) {
+    const std::uint8_t op_own =
+        opcode_and_owner(static_cast<const mlx5_cqe64*>(cq.buf)[at & (cq.cqe_cnt - 1)]);
+    if (!is_ours(op_own, (at & cq.cqe_cnt) != 0) || op_own >> 4 == MLX5_CQE_RESP_ERR) {
+      return at - first;
+    }
+  }
+}
+
 }  // namespace mlx5
 
 // A WQE takes one block if it has the compact address vector and at most one pointer, and else two.
