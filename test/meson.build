@@ -16,6 +16,8 @@ test_env = environment({
   # The simulator's preload library comes before the sanitizer's runtime.
   'ASAN_OPTIONS': 'verify_asan_link_order=0',
   'UBSAN_OPTIONS': 'halt_on_error=1:print_stacktrace=1',
+  # Freed memory in these caches counts as in use, and would look like a leak.
+  'GLIBC_TUNABLES': 'glibc.malloc.tcache_count=0',
 })
 
 # What a test that brings a subnet up loads or runs, beside what it links.

@@ -50,7 +50,7 @@ void expect_level(unsigned rounds, auto round) {
   };
   EXPECT_TRUE(eventually(no_more_than_before))
       << testing::PrintToString(holdings()) << " from " << testing::PrintToString(before);
-  // Allocator caches come and go. LeakSanitizer is the judge of smaller losses.
+  // Meson turns malloc's thread caches off. LeakSanitizer is the judge of smaller losses.
   EXPECT_LT(mallinfo2().uordblks, heap_before + (128 << 10));
 }
 

@@ -1,9 +1,12 @@
 // What ThreadSanitizer cannot see for itself, because DPDK and the adapter are not instrumented.
 #ifdef __SANITIZE_THREAD__
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 #include <rte_mempool.h>
+#include <rte_service_component.h>
 #include <sanitizer/tsan_interface.h>
 
+#include <array>
 #include <span>
 #include <string_view>
 
@@ -11,6 +14,24 @@
 // an alarm on another thread than set it, under a spinlock of its own.
 extern "C" const char* __tsan_default_suppressions() {
   return "race:libibpmd-sim-preload.so\ncalled_from_lib:librte_eal.so\n";
+}
+
+// A service is registered before any lcore runs it.
+extern "C" std::int32_t rte_service_component_register(const rte_service_spec* spec,
+                                                       std::uint32_t* id) {
+  static std::array<rte_service_spec, 1U << 14> originals;
+  static std::size_t count = 0;
+  rte_service_spec& original = originals.at(count++) = *spec;
+  rte_service_spec ordered = original;
+  ordered.callback_userdata = &original;
+  ordered.callback = [](void* registered) {
+    __tsan_acquire(registered);
+    const auto& service = *static_cast<const rte_service_spec*>(registered);
+    return service.callback(service.callback_userdata);
+  };
+  __tsan_release(&original);
+  return reinterpret_cast<decltype(&rte_service_component_register)>(
+      dlsym(RTLD_NEXT, "rte_service_component_register"))(&ordered, id);
 }
 
 namespace ibpmd::test {
