@@ -125,7 +125,8 @@ Output run_ping(Session& session, const Arguments& arguments) {
   const std::size_t count = arguments.number("count", 1, UINT16_MAX, 3);
   const Duration interval = arguments.duration("interval", 200ms);
   const Duration timeout = arguments.duration("timeout", 5s);
-  const app::Port& port = port_towards(to, session.select_ib(arguments, "port"));
+  const auto candidates = session.select_ib(arguments, "port");
+  const app::Port& port = port_towards(to, candidates);
   const app::Ip from = port.source_for(to).value();
   if (from == to) app::fail("{} is port {}'s own address", to_string(to), port.id());
   port.require_link(timeout);

@@ -29,7 +29,8 @@ Words parse_options(const Words& arguments, const Options& options, std::string_
       continue;
     }
     const auto equals = word->find('=');
-    const Option& option = find_option(word->substr(0, equals), options, hint);
+    const std::string name = word->substr(0, equals);
+    const Option& option = find_option(name, options, hint);
     std::string value;
     if (option.value.empty()) {
       if (equals != std::string::npos) fail("--{} takes no value", option.name);

@@ -145,7 +145,7 @@ TEST(HcaPaths, SingleQpSendsEverythingFromTheReceiveQp) {
     Port single{"id=1,ip=10.0.0.1/24,single_qp=1,path=" + path, pool};
     EXPECT_EQ(adapter_counters().qps, 1U);
     rte_eth_dev_info info{};
-    rte_eth_dev_info_get(single.id(), &info);
+    ASSERT_EQ(rte_eth_dev_info_get(single.id(), &info), 0);
     EXPECT_EQ(info.max_tx_queues, 1);
 
     Port other{"id=2,ip=10.0.0.2/24", pool};

@@ -36,7 +36,7 @@ Frame without_macs(const Frame& frame) { return {frame.begin() + 12, frame.end()
 
 Mbuf receive_data(const Port& port, std::uint16_t* queue) {
   rte_eth_dev_info info{};
-  rte_eth_dev_info_get(port.id(), &info);
+  EXPECT_EQ(rte_eth_dev_info_get(port.id(), &info), 0);
   Mbuf mbuf;
   const bool arrived = eventually([&] {
     for (std::uint16_t index = 0; index < info.nb_rx_queues; ++index) {

@@ -72,10 +72,10 @@ TEST_P(Spreading, KeyTypesAndTableChangeWhileThePortRuns) {
   options.rx_descriptors = 64;
   connect(options);
   RssKey key = random_rss_key(5);
-  rte_eth_rss_conf conf{key.data(), 40, RTE_ETH_RSS_IP};
+  rte_eth_rss_conf conf = rss_conf(key.data(), 40, RTE_ETH_RSS_IP);
   ASSERT_EQ(rte_eth_dev_rss_hash_update(receiver->id(), &conf), 0);
   RssKey read{};
-  conf = {read.data(), 40, 0};
+  conf = rss_conf(read.data(), 40, 0);
   ASSERT_EQ(rte_eth_dev_rss_hash_conf_get(receiver->id(), &conf), 0);
   EXPECT_EQ(read, key);
   EXPECT_EQ(conf.rss_hf, RTE_ETH_RSS_IP);
@@ -103,7 +103,7 @@ TEST_P(Spreading, AQueueThatNobodyReadsCostsTheOthersNothing) {
   options.rx_descriptors = 128;
   connect(options);
   RssKey key{};
-  rte_eth_rss_conf conf{key.data(), 40, 0};
+  rte_eth_rss_conf conf = rss_conf(key.data(), 40, 0);
   ASSERT_EQ(rte_eth_dev_rss_hash_conf_get(receiver->id(), &conf), 0);
 
   std::uint16_t port = 0;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <netinet/in.h>
+#include <rte_ethdev.h>
 #include <rte_mbuf.h>
 
 #include <array>
@@ -49,6 +50,14 @@ Frame random_bytes(std::size_t count, unsigned seed);
 
 using RssKey = std::array<std::uint8_t, 40>;
 RssKey random_rss_key(unsigned seed);
+// Newer releases of DPDK have more fields.
+inline rte_eth_rss_conf rss_conf(std::uint8_t* key, std::uint8_t length, std::uint64_t types) {
+  rte_eth_rss_conf conf{};
+  conf.rss_key = key;
+  conf.rss_key_len = length;
+  conf.rss_hf = types;
+  return conf;
+}
 std::uint32_t reference_hash(const RssKey& key, const Packet& packet, bool with_ports);
 
 // The verification suite of Microsoft's RSS specification, whose key is the driver's default.

@@ -26,7 +26,9 @@ class RssUnit : public testing::TestWithParam<Toeplitz::Method> {
     if (GetParam() > Toeplitz::best_method()) GTEST_SKIP() << "no carry-less multiplication";
   }
 
-  void choose(std::uint64_t types) { ASSERT_TRUE(rss.configure({key.data(), 40, types}, 4)); }
+  void choose(std::uint64_t types) {
+    ASSERT_TRUE(rss.configure(rss_conf(key.data(), 40, types), 4));
+  }
 
   std::optional<std::uint32_t> hash(const Frame& datagram) const {
     const Rss::Hash result = rss.hash(datagram.data(), datagram.size());
@@ -58,9 +60,9 @@ TEST_P(RssUnit, IsOffUntilConfigured) {
 TEST_P(RssUnit, MatchesThePublishedVectors) {
   choose(0);
   for (const RssVector& vector : published_rss_vectors()) {
-    ASSERT_TRUE(rss.configure({nullptr, 0, RTE_ETH_RSS_IP}, 4));
+    ASSERT_TRUE(rss.configure(rss_conf(nullptr, 0, RTE_ETH_RSS_IP), 4));
     EXPECT_EQ(hash(vector.packet), vector.of_addresses);
-    ASSERT_TRUE(rss.update({nullptr, 0, RTE_ETH_RSS_TCP}));
+    ASSERT_TRUE(rss.update(rss_conf(nullptr, 0, RTE_ETH_RSS_TCP)));
     EXPECT_EQ(hash(vector.packet), vector.with_ports);
   }
 }
@@ -182,13 +184,13 @@ TEST_P(RssUnit, TheTableChangesWhereItIsMaskedAndConfiguringResetsIt) {
 TEST_P(RssUnit, ARefusedChangeChangesNothing) {
   choose(RTE_ETH_RSS_UDP);
   RssKey other = random_rss_key(2);
-  EXPECT_EQ(rss.update({other.data(), 39, RTE_ETH_RSS_IP}).error().code, EINVAL);
-  EXPECT_EQ(rss.configure({other.data(), 40, RTE_ETH_RSS_VXLAN}, 2).error().code, EINVAL);
+  EXPECT_EQ(rss.update(rss_conf(other.data(), 39, RTE_ETH_RSS_IP)).error().code, EINVAL);
+  EXPECT_EQ(rss.configure(rss_conf(other.data(), 40, RTE_ETH_RSS_VXLAN), 2).error().code, EINVAL);
   reta[0] = {.mask = 3, .reta = {3, 4}};
   EXPECT_EQ(rss.update_reta(reta.data(), Rss::kRetaSize).error().code, EINVAL);
   EXPECT_EQ(rss.query_reta(reta.data(), 64).error().code, EINVAL);
 
-  rte_eth_rss_conf now{other.data(), 40, 0};
+  rte_eth_rss_conf now = rss_conf(other.data(), 40, 0);
   rss.query(now);
   EXPECT_EQ(other, key);
   EXPECT_EQ(now.rss_hf, RTE_ETH_RSS_UDP);

@@ -94,7 +94,7 @@ TEST_F(Surface, ReportsLinkChangesToCallbacks) {
   std::atomic<int> reported = -1;
   const rte_eth_dev_cb_fn note = [](std::uint16_t id, rte_eth_event_type, void* status, void*) {
     rte_eth_link link{};
-    rte_eth_link_get_nowait(id, &link);
+    EXPECT_EQ(rte_eth_link_get_nowait(id, &link), 0);
     *static_cast<std::atomic<int>*>(status) = link.link_status;
     return 0;
   };
@@ -137,6 +137,8 @@ TEST_F(Surface, ReportsADeviceThatStaysAway) {
   EXPECT_TRUE(eventually([] { return reported.load(); }));
   EXPECT_EQ(rte_eth_dev_is_removed(port.id()), 1);
   EXPECT_EQ(ibpmd_sim_fault("h1/mlx5_1 add"), 0);
+  EXPECT_TRUE(eventually([&] { return port.link_up(); }));
+  EXPECT_STREQ(ib_info(Port{"id=9"}).device, "mlx5_0") << "the default is not the newest device";
 }
 
 TEST_F(Surface, TheMtuIsLimitedByThePartitionAndChangesWhileThePortRuns) {

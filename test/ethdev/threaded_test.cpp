@@ -175,7 +175,7 @@ TEST_P(Threaded, ControlCallsDoNotDisturbTraffic) {
       EXPECT_EQ(rte_pmd_ib_join_group(id, "239.1.1.1"), 0);
       EXPECT_EQ(rte_pmd_ib_leave_group(id, "239.1.1.1"), 0);
     }
-    rte_eth_rss_conf same{nullptr, 0, RTE_ETH_RSS_IP | RTE_ETH_RSS_UDP};
+    rte_eth_rss_conf same = rss_conf(nullptr, 0, RTE_ETH_RSS_IP | RTE_ETH_RSS_UDP);
     EXPECT_EQ(rte_eth_dev_rss_hash_update(receiver->id(), &same), 0);
     ASSERT_TRUE(streams.carry(100));
   }

@@ -278,9 +278,17 @@ Device::Device(const PortChoice& choice) {
          "no InfiniBand devices were found: load the adapter's driver and ib_uverbs, install "
          "ibverbs-providers, and check with ibv_devices");
   }
+  // libibverbs lists first whichever device came back last.
+  std::vector<std::pair<std::string, ibv_device*>> by_name;
+  for (std::size_t index = 0; devices[index] != nullptr; ++index) {
+    by_name.emplace_back(current_name(devices[index]), devices[index]);
+  }
+  std::ranges::sort(by_name, [](const auto& left, const auto& right) {
+    return strverscmp(left.first.c_str(), right.first.c_str()) < 0;
+  });
   Search search{choice};
-  for (std::size_t index = 0; devices[index] != nullptr && !search.best_is_active; ++index) {
-    search.visit(devices[index]);
+  for (const auto& [name, device] : by_name) {
+    if (!search.best_is_active) search.visit(device);
   }
   if (!search.best_context) search.explain_failure();
 
