@@ -103,7 +103,9 @@ Holdings holdings() {
   const ibpmd_sim_counters counters = process_counters();
   rte_malloc_socket_stats heap{};
   rte_malloc_get_socket_stats(static_cast<int>(rte_socket_id()), &heap);
-  return {{"dpdk_allocations", heap.alloc_count},
+  // From DPDK 23.11 on, any look-up of a port makes this, and releasing the last port frees it.
+  const unsigned ethdevs_own = rte_memzone_lookup("rte_eth_dev_data") != nullptr ? 1 : 0;
+  return {{"dpdk_allocations", heap.alloc_count - ethdevs_own},
           {"descriptors", entries_in("/proc/self/fd")},
           {"threads", entries_in("/proc/self/task")},
 #define IBPMD_HOLDING(name) {#name, counters.name},

@@ -15,8 +15,8 @@ class Tracer {
   // The ports that the packet arrives by, after the one that it starts from.
   std::vector<Port*> arrivals;
 
-  void start_here() { arrivals = {&visit({})}; }
-  void start_at_last() { arrivals = {&arrivals.back()->end_port()}; }
+  void start_here() { arrivals = std::vector{&visit({})}; }
+  void start_at_last() { arrivals = std::vector{&arrivals.back()->end_port()}; }
 
   void follow(Lid destination) {
     while (!owns(arrivals.back()->end_port(), destination)) {
