@@ -344,7 +344,9 @@ def test_the_drawing_marks_findings_and_keeps_names_as_text(lab):
     graph = json.loads(run("dot", "-Tjson", input=drawing).stdout)
 
     def texts(item):
-        return [step["text"] for step in item.get("_ldraw_", []) if step["op"] == "T"]
+        # Newer Graphviz doubles a backslash in its JSON, though not in a picture.
+        return [step["text"].replace("\\\\", "\\") for step in item.get("_ldraw_", [])
+                if step["op"] == "T"]
 
     assert [name, "LID 1 (this port)"] in map(texts, graph["objects"])
     assert sorted(texts(edge)[:2] for edge in graph["edges"] if edge.get("color") == "red") == [

@@ -44,8 +44,7 @@ def echo(peer, count=1):
 
 
 def secondary(primary, program, *options):
-    return [program, "--no-pci", "--proc-type=secondary", "--file-prefix", primary.prefix,
-            "-d", "librte_net_ib.so", *options]
+    return [program, "--no-pci", "--file-prefix", primary.prefix, "-d", "librte_net_ib.so", *options]
 
 
 @pytest.mark.parametrize("eal, options", [
@@ -117,7 +116,7 @@ def test_dumpcap_captures_the_primarys_packets(module_lab, start, peer, hugetlbf
 def test_bursts_from_a_secondary_process_do_nothing_and_say_so_once(module_lab, start, peer,
                                                                     hugetlbfs):
     primary = start(hugetlbfs)
-    command = secondary(primary, "dpdk-testpmd", "--lcores", "(0,1)@0", "--",
+    command = secondary(primary, "dpdk-testpmd", "--proc-type=secondary", "--lcores", "(0,1)@0", "--",
                         "--forward-mode=flowgen", "--no-mlockall", "--disable-link-check",
                         "--stats-period=1")
     other = module_lab.spawn("stdbuf", "-oL", *command, name="secondary")

@@ -242,7 +242,7 @@ def test_an_ethernet_client_gets_a_lease_from_dnsmasq_and_keeps_it_through_a_res
     # RFC 4390: hardware type 32, no address in the header, and a request for broadcast replies.
     requests = tshark(capture.stop(), "dhcp.type == 1", "dhcp.hw.type", "dhcp.hw.len",
                       "dhcp.flags.bc")
-    assert set(requests) == {("0x20", "0", "1")}
+    assert set(requests) in ({("0x20", "0", "1")}, {("0x20", "0", "True")})  # By tshark's version.
 
 
 ADVERTISE = ("dnsmasq --keep-in-foreground --conf-file=/dev/null --pid-file --port=0 --user=root"

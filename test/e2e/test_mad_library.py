@@ -22,8 +22,9 @@ def probe(subnet, *arguments, host="h1", **options):
 
 
 def dotted(output):
-    """The (name, value) of each "name:....value" line."""
-    return re.findall(r"^\s*(\w.*?):?\.{2,}(.*?)\s*$", output, re.MULTILINE)
+    """The (name, value) of each "name:....value" line, but for those that only newer tools print."""
+    fields = re.findall(r"^\s*(\w.*?):?\.{2,}(.*?)\s*$", output, re.MULTILINE)
+    return [field for field in fields if not re.fullmatch(r"LinkSpeedExt\w+2", field[0])]
 
 
 def styled(record):

@@ -53,7 +53,13 @@ class Unwinding : public Rig {
 
   // Stopping a port may have it close the device and open it again, in the background.
   static testing::AssertionResult settles_at(const Holdings& expected) {
-    if (eventually([&] { return holdings() == expected; }, 10s)) return testing::AssertionSuccess();
+    // `expected` may have been counted while the port had a file of sysfs open.
+    const auto has_settled = [&] {
+      Holdings now = holdings();
+      now["descriptors"] = std::max(now["descriptors"], expected.at("descriptors"));
+      return now == expected;
+    };
+    if (eventually(has_settled, 10s)) return testing::AssertionSuccess();
     return testing::AssertionFailure() << testing::PrintToString(holdings()) << " instead of "
                                        << testing::PrintToString(expected);
   }
