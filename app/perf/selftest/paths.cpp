@@ -47,14 +47,17 @@ Finding judge(const app::Json& result, const std::string& what) {
 
 // Every length is a different work request: inline or not, and wrapping the ring anywhere.
 Finding check_every_size(const Side& from, const Side& to) {
-  SizeMix mix{"every", {}};
-  for (std::size_t size = smallest_frame(4); size <= from.port.largest_frame(); ++size) {
-    mix.frames.push_back(size);
-  }
+  // Few enough for any ring on the way to hold, so that a slow host loses none.
+  constexpr std::size_t kAtOnce = 250;
   const Responder responder{to.port, true};
-  const Load load{.mix = mix, .packets_per_second = 4000, .count = mix.frames.size()};
-  return judge(from.sender.run(load),
-               fmt::format("of every size up to {} came back intact", mix.frames.back()));
+  const std::size_t largest = from.port.largest_frame();
+  for (std::size_t size = smallest_frame(4); size <= largest;) {
+    SizeMix mix{"every", {}};
+    while (size <= largest && mix.frames.size() < kAtOnce) mix.frames.push_back(size++);
+    const Load load{.mix = mix, .packets_per_second = 4000, .count = mix.frames.size()};
+    if (Finding finding = judge(from.sender.run(load), ""); finding.verdict != kOk) return finding;
+  }
+  return {kOk, fmt::format("packets of every size up to {} came back intact", largest)};
 }
 
 Finding check_group(const Side& from, const Side& to) {
