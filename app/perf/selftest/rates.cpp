@@ -8,7 +8,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-struct Trial {
+struct RateTrial {
   std::string name;
   std::uint16_t qps;
   std::size_t frame_size;
@@ -18,7 +18,7 @@ struct Trial {
 // Floods one port from another, each with `qps` queues.
 class Flood {
  public:
-  Flood(const Settings& settings, const Adapter& adapter, const Trial& trial)
+  Flood(const Settings& settings, const Adapter& adapter, const RateTrial& trial)
       : devices_{{{adapter, 0, trial.argument}, {adapter, 1, trial.argument}}},
         sender_{
             devices_[0].port_id(),
@@ -91,16 +91,16 @@ class Flood {
 }  // namespace
 
 void measure_rates(const Settings& settings, const Adapter& adapter, Findings& findings) {
-  std::vector<Trial> trials{{"1 QP", 1, 64},
-                            {"2 QPs", 2, 64},
-                            {"4 QPs", 4, 64},
-                            {"8 QPs", 8, 64},
-                            {"the defaults", 4, 512}};
+  std::vector<RateTrial> trials{{"1 QP", 1, 64},
+                                {"2 QPs", 2, 64},
+                                {"4 QPs", 4, 64},
+                                {"8 QPs", 8, 64},
+                                {"the defaults", 4, 512}};
   for (const char* argument : {"compact_av=0", "one_pointer=0", "relaxed_ordering=0"}) {
     trials.push_back({argument, 4, 512, argument});
   }
   const Duration time = settings.time.value_or(1s);
-  for (const Trial& trial : trials) {
+  for (const RateTrial& trial : trials) {
     const auto measure = [&] {
       std::optional<Flood> flood;
       try {

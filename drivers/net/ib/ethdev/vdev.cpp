@@ -32,7 +32,7 @@ eth_dev_ops primary_operations() {
   return operations;
 }
 
-// The queues are mapped in the primary process alone.
+// The QPs are mapped in the primary process alone.
 std::uint16_t burst_in_secondary(void*, rte_mbuf**, std::uint16_t) noexcept {
   static std::atomic<bool> said{false};
   if (!said.load(std::memory_order_relaxed) && !said.exchange(true)) {
@@ -43,6 +43,14 @@ std::uint16_t burst_in_secondary(void*, rte_mbuf**, std::uint16_t) noexcept {
   return 0;
 }
 
+// These only read DPDK's shared memory. From 25.11 on, ethdev calls them without a check for null.
+void add_looks_at_queues(rte_eth_dev& dev) noexcept {
+  dev.tx_pkt_prepare = tx_prepare;
+  dev.rx_queue_count = [](void* queue) -> QueueCount { return rx_queue_count(queue); };
+  dev.rx_descriptor_status = rx_descriptor_status;
+  dev.tx_descriptor_status = tx_descriptor_status;
+}
+
 void probe_secondary(rte_vdev_device* vdev) {
   static const eth_dev_ops operations = secondary_operations();
   rte_eth_dev* dev = rte_eth_dev_attach_secondary(rte_vdev_device_name(vdev));
@@ -50,6 +58,7 @@ void probe_secondary(rte_vdev_device* vdev) {
   dev->device = &vdev->device;
   dev->dev_ops = &operations;
   dev->rx_pkt_burst = dev->tx_pkt_burst = burst_in_secondary;
+  add_looks_at_queues(*dev);
   rte_eth_dev_probing_finish(dev);
 }
 
@@ -76,10 +85,7 @@ void probe_primary(rte_vdev_device* vdev) {
   dev->dev_ops = &operations;
   dev->rx_pkt_burst = rx_burst;
   dev->tx_pkt_burst = tx_burst;
-  dev->tx_pkt_prepare = tx_prepare;
-  dev->rx_queue_count = [](void* queue) -> QueueCount { return rx_queue_count(queue); };
-  dev->rx_descriptor_status = rx_descriptor_status;
-  dev->tx_descriptor_status = tx_descriptor_status;
+  add_looks_at_queues(*dev);
   Port::probe(*dev, std::move(devargs))->with([&](PortState& port, const Lifecycle& lifecycle) {
     describe(*dev, port, lifecycle);
   });
