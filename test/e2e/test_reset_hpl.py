@@ -48,7 +48,7 @@ def test_hpl_passes_its_residual_checks_across_a_reset(lab, subnet):
     mca = [word for name, value in options.items() for word in ("--mca", name, value)]
     mpirun = lab.spawn(
         *left.inside("mpirun", "--allow-run-as-root", "--bind-to", "none", *mca,
-                     "--host", "10.0.0.1,10.0.0.2", "hpcc"),
+                     "--host", "localhost,10.0.0.2", "hpcc"),
         name="mpirun", cwd=lab.folder)
 
     mpirun.wait_until(passed, "HPL's first result", timeout=600)
