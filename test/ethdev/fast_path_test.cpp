@@ -29,14 +29,14 @@ std::atomic<unsigned> system_calls = 0;
 }  // namespace
 
 // Every one of these takes at most four integers or pointers, and returns one.
-#define IBPMD_COUNT_CALLS(function, counter)                                                   \
-  extern "C" long counted_##function(long, long, long, long) asm(#function);                   \
-  [[gnu::no_sanitize("address", "undefined")]] long counted_##function(long a, long b, long c, \
-                                                                       long d) {               \
-    static long (*real)(long, long, long, long) = nullptr;                                     \
-    if (real == nullptr) real = reinterpret_cast<decltype(real)>(dlsym(RTLD_NEXT, #function)); \
-    if (watched) ++(counter);                                                                  \
-    return real(a, b, c, d);                                                                   \
+#define IBPMD_COUNT_CALLS(function, counter)                                                     \
+  extern "C" long counted_##function(long, long, long, long) asm(#function);                     \
+  __attribute__((no_sanitize("address", "undefined"))) long counted_##function(long a, long b,   \
+                                                                               long c, long d) { \
+    static long (*real)(long, long, long, long) = nullptr;                                       \
+    if (real == nullptr) real = reinterpret_cast<decltype(real)>(dlsym(RTLD_NEXT, #function));   \
+    if (watched) ++(counter);                                                                    \
+    return real(a, b, c, d);                                                                     \
   }
 
 IBPMD_COUNT_CALLS(pthread_mutex_lock, locks)
