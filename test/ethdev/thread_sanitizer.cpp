@@ -13,7 +13,7 @@
 // The simulator's memcpy() is the adapter's DMA, which doorbells and completions order. EAL frees
 // an alarm on another thread than set it, under a spinlock of its own.
 extern "C" const char* __tsan_default_suppressions() {
-  return "race:libibpmd-sim-preload.so\ncalled_from_lib:librte_eal.so\n";
+  return "race:libibpmd-sim-preload.so\nrace:rte_eal_alarm_set\nrace_top:^free$\n";
 }
 
 // A service is registered before any lcore runs it.
