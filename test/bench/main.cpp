@@ -85,8 +85,8 @@ void add_spread(const char* senders, unsigned count, Spread (*measure)(unsigned)
 }
 
 void add_two_queues() {
-  // As long as one ring holds with room to spare, since starting the other core takes time too.
-  Workload workload{.round = 384, .steers = true};
+  // Half a ring: the buffers of the round before may not all be posted again yet.
+  Workload workload{.round = 256, .steers = true};
   for (const char* group : {"one_core", "two_cores"}) {
     add_forwarding(group, {"net_ib_direct", net_ib_two_queues}, 64, workload);
     add_forwarding(group, {"raw_rings", raw_rings_two_queues}, 64, workload);
