@@ -19,13 +19,14 @@ struct Partition::Port {
   Instant took_over{};
 };
 
-Registry::Registry(Hash hash) : shared_{std::make_shared<Shared>()}, hash_{hash} {}
+Registry::Registry(std::pmr::memory_resource& pages, Hash hash)
+    : shared_{std::make_shared<Shared>()}, pages_{pages}, hash_{hash} {}
 
 std::shared_ptr<Partition> Registry::partition(PKey pkey) {
   const std::scoped_lock lock{shared_->mutex};
   std::weak_ptr<Partition>& slot = shared_->partitions[partition_of(pkey)];
   std::shared_ptr<Partition> partition = slot.lock();
-  if (!partition) slot = partition = std::make_shared<Partition>(shared_, hash_);
+  if (!partition) slot = partition = make_in<Partition>(pages_, shared_, hash_);
   return partition;
 }
 
@@ -175,7 +176,7 @@ std::map<IpAddress, Claim> Partition::claims_of(const Port& port) const {
 
 Mac Partition::mac_of(const IpAddress& address) const noexcept {
   if (address.is_ipv4()) return ipv4_neighbour_mac(address.low32());
-  const std::uint64_t hash = hash_(address);
+  const std::uint64_t hash = hash_for(address);
   const std::size_t count = displaced_count_.load();
   for (std::size_t index = 0; index < count; ++index) {
     if (displaced_[index].load() == hash) return ipv6_neighbour_mac(hash >> 24);
@@ -191,11 +192,11 @@ std::optional<Mac> Partition::reserve(const IpAddress& address) {
   };
   Mac mac = mac_of(address);
   if (!is_free(mac)) {
-    const std::uint64_t hash = hash_(address);
+    const std::uint64_t hash = hash_for(address);
     mac = ipv6_neighbour_mac(hash >> 24);
     // The same hash again would displace the address that holds the first choice as well.
     if (!is_free(mac) || displaced_count_ == displaced_.size() ||
-        hash == hash_(names_.at(mac_of(address)).address)) {
+        hash == hash_for(names_.at(mac_of(address)).address)) {
       return std::nullopt;
     }
     displaced_[displaced_count_] = hash;

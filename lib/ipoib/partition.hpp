@@ -78,6 +78,9 @@ class Partition {
     std::uint32_t users = 0;
   };
 
+  [[nodiscard]] std::uint64_t hash_for(const IpAddress& address) const noexcept {
+    return hash_ != nullptr ? hash_(address) : hash_of(address);
+  }
   [[nodiscard]] const Port* port_with(Mac mac, const Port* except = nullptr) const;
   [[nodiscard]] const Port* holder_of(const Record& record) const;
   [[nodiscard]] bool any_port_knows(Mac mac) const;

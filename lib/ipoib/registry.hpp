@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 
+#include "ibpmd/base/pages.hpp"
 #include "ibpmd/ipoib/wire/address.hpp"
 
 namespace ibpmd::ipoib {
@@ -17,9 +18,11 @@ class Registry {
  public:
   using Hash = std::uint64_t (*)(const IpAddress&) noexcept;
 
-  // IPv6 neighbours get their MACs from `hash`.
-  explicit Registry(Hash hash = hash_of);
+  // All that the fast path reads goes in `pages`, which must give zeros. IPv6 neighbours get their
+  // MACs from `hash`. Null means hash_of(), whose address holds in this process alone.
+  explicit Registry(std::pmr::memory_resource& pages = fresh_pages(), Hash hash = nullptr);
 
+  [[nodiscard]] std::pmr::memory_resource& pages() const noexcept { return pages_; }
   [[nodiscard]] std::shared_ptr<Partition> partition(PKey pkey);
 
  private:
@@ -30,6 +33,7 @@ class Registry {
   };
 
   std::shared_ptr<Shared> shared_;
+  std::pmr::memory_resource& pages_;
   Hash hash_;
 };
 

@@ -9,3 +9,6 @@ benchmark('fwd', fwd_bench, env: test_env, depends: test_needs, timeout: 600)
 test('benchmarks_carry_every_packet', fwd_bench,
   args: ['--benchmark_min_time=0.001', '--benchmark_filter=-memory|cold|remote|two_cores'],
   env: test_env, depends: test_needs, suite: 'bench', is_parallel: false, timeout: 300)
+
+executable('secondary_cost', 'secondary_cost.cpp',
+  dependencies: [driver_test_support_dep, net_ib_dep, sim_control_dep])

@@ -23,3 +23,12 @@ test('memberships', executable('memberships_test', 'memberships_test.cpp',
     include_directories: driver_include, dependencies: [ipoib_dep, gtest_main_dep],
     override_options: test_options + ['unity=on']),
   protocol: 'gtest', suite: 'unit')
+
+# It single-steps with x86's trap flag, and would abandon a sanitizer's own code too.
+if host_machine.cpu_family() == 'x86_64' and get_option('b_sanitize') in ['none', '']
+  test('killed_burst', executable('killed_burst_test', 'killed_burst_test.cpp',
+      link_whole: net_ib_archive,
+      dependencies: [driver_test_support_dep, driver_internal_dep, sim_control_dep],
+      override_options: test_options),
+    kwargs: on_a_subnet)
+endif

@@ -111,17 +111,3 @@ def test_dumpcap_captures_the_primarys_packets(module_lab, start, peer, hugetlbf
     assert dumpcap.wait() == 0
     assert tshark(capture, "udp", "ip.src", "udp.checksum.status") == [(PEER, "1"), (US, "1")] * 3
     echo(peer)
-
-
-def test_bursts_from_a_secondary_process_do_nothing_and_say_so_once(module_lab, start, peer,
-                                                                    hugetlbfs):
-    primary = start(hugetlbfs)
-    command = secondary(primary, "dpdk-testpmd", "--proc-type=secondary", "--lcores", "(0,1)@0", "--",
-                        "--forward-mode=flowgen", "--no-mlockall", "--disable-link-check",
-                        "--stats-period=1")
-    other = module_lab.spawn("stdbuf", "-oL", *command, name="secondary")
-    other.wait_for("cannot send or receive")
-    echo(peer, 3)
-    assert other.interrupt() == 0
-    assert other.log.count("cannot send or receive") == 1
-    echo(peer)

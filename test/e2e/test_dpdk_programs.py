@@ -7,9 +7,9 @@ from ipaddress import ip_address
 from pathlib import Path
 
 import pytest
-from harness import BUILD, frames, run, wait_until
+from harness import frames, run, wait_until
+from harness.examples import EXAMPLES, example
 
-EXAMPLES = Path("/usr/share/dpdk/examples")
 VSWITCHD = Path("/usr/lib/openvswitch-switch-dpdk/ovs-vswitchd-dpdk")
 
 
@@ -19,24 +19,6 @@ def shared(module_lab):
     partitions.write_text("Default=0x7fff,ipoib:ALL=full;\nFar=0x8001,ipoib:ALL=full;\n")
     module_lab.up("--hosts", "3", "--partitions", partitions)
     return module_lab
-
-
-def example(name):
-    """The packaged example, compiled once for each version of DPDK."""
-    sources = sorted((EXAMPLES / name).rglob("*.c"))
-    included = re.findall(r'#include "(\w+\.c)"', "".join(path.read_text() for path in sources))
-    sources = [source for source in sources if source.name not in included]
-    if not sources:
-        pytest.skip("needs the package dpdk-doc")
-    version = run("pkg-config", "--modversion", "libdpdk").stdout.strip()
-    program = BUILD / "test/e2e" / f"dpdk-{version}" / name
-    if not program.exists():
-        program.parent.mkdir(exist_ok=True)
-        flags = run("pkg-config", "--cflags", "--libs", "libdpdk").stdout.split()
-        run("cc", "-DALLOW_EXPERIMENTAL_API", "-D_GNU_SOURCE", f"-I{EXAMPLES}/common", *sources, *flags,
-            "-o", f"{program}.new", timeout=300)
-        Path(f"{program}.new").rename(program)
-    return program
 
 
 def test_l2fwd_forwards_both_ways(shared):

@@ -193,7 +193,8 @@ TEST_F(Discovery, PortWithoutAnAddressSolicitsFromALinkLocalOneAndAnswersForIt) 
 }
 
 TEST_F(Discovery, NeighboursWhoseHashesCollideGetDifferentMacs) {
-  Registry process{[](const IpAddress& address) noexcept { return address.low() << 40 | 0x1234; }};
+  Registry process{fresh_pages(),
+                   [](const IpAddress& address) noexcept { return address.low() << 40 | 0x1234; }};
   Host& unlucky = subnet.add_host({"fd00::9/64"}, {}, nullptr, &process);
   LinuxPeer& other = subnet.add_linux({"fd00::3"});
   for (int round = 0; round < 2; ++round) {

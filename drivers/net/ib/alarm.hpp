@@ -4,14 +4,26 @@
 
 #include <sys/eventfd.h>
 
+#include <array>
 #include <atomic>
+
+#include "multiprocess/process.hpp"
 
 namespace ibpmd::driver {
 
 class Alarm {
  public:
   // Before any burst.
-  void set_eventfd(int fd) noexcept { fd_ = fd; }
+  void set_eventfd(std::uint16_t port_id, int fd) noexcept {
+    port_id_ = port_id;
+    fd_ = fd;
+  }
+  static void set_eventfd_of_secondary(std::uint16_t port_id, int fd) noexcept {
+    fds_of_secondary_[port_id] = fd;
+  }
+  [[nodiscard]] int eventfd() const noexcept {
+    return this_process() == Process::kPrimary ? fd_ : fds_of_secondary_[port_id_];
+  }
 
   // For the control thread. After doze() it must look for work once more before it sleeps.
   void doze() noexcept {
@@ -20,7 +32,7 @@ class Alarm {
   }
   void rise() noexcept { dozing_.store(false, std::memory_order_relaxed); }
 
-  void wake() const noexcept { eventfd_write(fd_, 1); }
+  void wake() const noexcept { eventfd_write(eventfd(), 1); }
   // For whoever has just left work for it.
   void wake_if_dozing() noexcept {
     std::atomic_thread_fence(std::memory_order_seq_cst);
@@ -29,7 +41,9 @@ class Alarm {
 
  private:
   std::atomic<bool> dozing_{false};
+  std::uint16_t port_id_ = 0;
   int fd_ = -1;
+  static inline std::array<int, RTE_MAX_ETHPORTS> fds_of_secondary_{};
 };
 
 }  // namespace ibpmd::driver

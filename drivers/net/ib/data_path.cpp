@@ -40,15 +40,18 @@ DataPath::DataPath(PortState& port, CommandThread& commands, const hca::BuiltQue
       compact_av_{built.compact_av},
       scratch_{!built.receive.front().buffer.empty()},
       probe_token_{rte_get_tsc_cycles()},
+      offer_{port.port_id, port.snapshot.alarm.eventfd(), built.device_fd},
       resources_{std::make_shared<SendResources>(port, commands, compact_av_)},
       no_mbufs_{port.node, 1} {
+  static std::atomic<std::uint64_t> lives{0};
+  port.snapshot.life = ++lives;
   for (const Region& region : built.receive_regions) resources_->regions().add_permanent(region);
 
   const auto make_tx_qp = [&](const hca::QueueView& view, Counters& counters, Counter& in_flight) {
     send_qpns_.push_back(view.qpn);
     return TxQp::make({access_, port.run.simd, port.run.no_chains, view, port.node, fast_path,
                        resources_->addresses(), resources_->steering(), resources_->regions(),
-                       counters, in_flight, fault_});
+                       counters, in_flight, *fault_});
   };
   for (const auto& queue : port.tx_queues()) {
     tx_qps_.push_back(make_tx_qp(built.send[tx_qps_.size()], queue->counters, queue->in_flight));
@@ -59,7 +62,7 @@ DataPath::DataPath(PortState& port, CommandThread& commands, const hca::BuiltQue
   }
 
   // Last, because from here on only retire() gets the buffers back.
-  receivers_ = std::make_unique<Receivers>(port, built, fast_path, probe_token_, fault_);
+  receivers_ = std::make_unique<Receivers>(port, built, fast_path, probe_token_, *fault_);
 
   for (std::size_t index = 0; index < tx_qps_.size(); ++index) {
     TxQueue& queue = *port.tx_queues()[index];
@@ -96,7 +99,7 @@ bool DataPath::is_quiet() const noexcept {
 }
 
 bool DataPath::drain(bool link_up) noexcept {
-  if (fault_.get().kind != hca::CompletionFault::Kind::kNone) return true;
+  if (fault_->get().kind != hca::CompletionFault::Kind::kNone) return true;
   receivers_->poll_all();
   const Duration now = port_.snapshot.link_time.load(std::memory_order_relaxed);
   bool drained = true;
@@ -120,6 +123,21 @@ void DataPath::retire() noexcept {
   if (control_qp_) control_qp_->retire(no_mbufs_);
 }
 
+void DataPath::repair_after_secondaries() noexcept {
+  const multiprocess::Census before = std::exchange(secondaries_, multiprocess::take_census());
+  if (secondaries_.deaths != before.deaths) repair_queues();
+  receivers_->take_stock();
+}
+
+void DataPath::repair_queues() noexcept {
+  receivers_->repair();
+  for (const auto& queue : port_.tx_queues()) {
+    if (!multiprocess::is_dead(queue->gate.secondary_inside())) continue;
+    queue->repair();
+    queue->gate.leave_as_secondary();
+  }
+}
+
 void DataPath::supervise_senders(Instant now, bool link_up) noexcept {
   for (std::size_t index = 0; index < tx_qps_.size(); ++index) {
     supervise_sender(*port_.tx_queues()[index], tx_calls_[index], now, link_up);
@@ -130,7 +148,9 @@ bool DataPath::may_doze() noexcept {
   const auto is_idle = [](const auto& queue) {
     return queue->waiting == TxQueue::Waiting::kNothing && queue->exceptions.empty();
   };
-  return std::ranges::all_of(port_.tx_queues(), is_idle) && receivers_->arm();
+  // One that dies may hold a QP that other queues need.
+  return secondaries_.alive == 0 && std::ranges::all_of(port_.tx_queues(), is_idle) &&
+         receivers_->arm();
 }
 
 // A queue that has made a call since the last step will do its work itself.
@@ -193,7 +213,7 @@ std::uint64_t DataPath::mbufs_being_sent() const noexcept {
 
 std::optional<std::string> DataPath::completion_error() const {
   using Kind = hca::CompletionFault::Kind;
-  const hca::CompletionFault::Value fault = fault_.get();
+  const hca::CompletionFault::Value fault = fault_->get();
   const std::string_view what = fault.sending ? "send" : "receive";
   switch (fault.kind) {
     case Kind::kNone:

@@ -3,6 +3,7 @@
 
 #include "fabric/send_resources.hpp"
 #include "hca/adapter.hpp"
+#include "multiprocess/primary.hpp"
 #include "receivers.hpp"
 
 namespace ibpmd::driver {
@@ -26,6 +27,10 @@ class DataPath {
   // Once quiet: the queues take over the mbufs, which the adapter may reach until it has let go.
   void retire() noexcept;
 
+  // Makes the queues that secondary processes have died in fit for use again.
+  void repair_after_secondaries() noexcept;
+  // The first half of that, whether or not one has just died.
+  void repair_queues() noexcept;
   // Does the work of send queues that have gone idle.
   void supervise_senders(Instant now, bool link_up) noexcept;
   // Whether the service may sleep until it is woken, or an armed CQ has an event.
@@ -62,7 +67,9 @@ class DataPath {
   const bool scratch_;
   const std::uint64_t probe_token_;
   std::vector<Qpn> send_qpns_;
-  hca::CompletionFault fault_;
+  const Shared<hca::CompletionFault> fault_ = share<hca::CompletionFault>();
+  const multiprocess::Offer offer_;
+  multiprocess::Census secondaries_;
   const std::shared_ptr<SendResources> resources_;
   std::vector<std::unique_ptr<TxQp>> tx_qps_;  // One for each queue.
   std::unique_ptr<TxQp> control_qp_;           // Null if the service shares the one queue's.

@@ -39,6 +39,8 @@ class ExceptionRing {
   [[nodiscard]] bool push(const Record& record) noexcept;
   // False when it is empty.
   [[nodiscard]] bool pop(Record& record) noexcept;
+  // After the producer has died.
+  void undo_push() noexcept { undo_enqueue(*ring_); }
   [[nodiscard]] bool empty() const noexcept { return entries_in(*ring_) == 0; }
 
  private:

@@ -30,9 +30,11 @@ bool Gate::empties_soon() const noexcept {
 bool Gate::enter_when_returned() noexcept {
   constexpr unsigned kNaps = 1000;
   for (unsigned tries = 0; tries < kGateSpins + kNaps; ++tries) {
-    const State state = state_.load(std::memory_order_relaxed);
-    if (state == State::kClosed) return false;
-    if (state == State::kOpen && enter()) return true;
+    if (is_closed()) return false;
+    if (state_.load(std::memory_order_relaxed) == kOpen &&
+        (this_process() == Process::kPrimary ? enter() : enter_as_secondary())) {
+      return true;
+    }
     tries < kGateSpins ? rte_pause() : std::this_thread::sleep_for(std::chrono::microseconds{20});
   }
   return false;

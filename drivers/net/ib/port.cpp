@@ -63,12 +63,14 @@ Port::Port(rte_eth_dev& ethdev, Devargs devargs)
       alarm_{eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)},
       closing_{eventfd(0, EFD_CLOEXEC)} {
   if (!alarm_ || !closing_) fail(errno, "cannot create an eventfd: {}", errno_text(errno));
-  state_.snapshot.alarm.set_eventfd(alarm_.get());
+  state_.snapshot.alarm.set_eventfd(state_.port_id, alarm_.get());
 }
 
 std::shared_ptr<Port> Port::probe(rte_eth_dev& ethdev, Devargs devargs) {
   (void)port_table();
-  auto port = std::make_shared<Port>(ethdev, std::move(devargs));
+  multiprocess::answer_secondaries();
+  // Bursts read its RSS settings and flow rules.
+  std::shared_ptr<Port> port = share<Port>(ethdev, std::move(devargs));
   try {
     Lock lock{port->control_};
     port->lifecycle_.begin_request();

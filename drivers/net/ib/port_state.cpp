@@ -54,7 +54,7 @@ void PortState::begin_run(const RunConfig& config) {
     for (std::size_t index = 0; index < config.rx_queues; ++index) {
       RxQueue& queue = *queues.rx[index];
       queue.simd = config.simd;
-      queue.inbox.pending = queue.unfinished = 0;
+      queue.inbox.pending = queue.short_qps = queue.unfinished = 0;
       queue.make_lanes(node, config.rx_qps, config.scatter);
       connect_lanes(*this, queue);
     }

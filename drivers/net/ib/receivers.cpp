@@ -1,5 +1,6 @@
 #include "receivers.hpp"
 
+#include "multiprocess/primary.hpp"
 #include "patience.hpp"
 
 namespace ibpmd::driver {
@@ -65,9 +66,11 @@ void Receivers::retire() noexcept {
 
 void Receivers::set_mode(RxQp& qp, bool poller_is_present) const noexcept {
   const PollerMode mode = port_.devargs.poller;
-  const bool sorts = port_.rss.enabled() || port_.flows.is_in_use() ||
-                     port_.queues.rx.front()->pool != port_.rx_buffers.front()->pool();
-  qp.set_mode(mode == PollerMode::kAuto ? poller_is_present : mode == PollerMode::kService, sorts);
+  const bool needs_lanes = port_.rss.enabled() || port_.flows.is_in_use() ||
+                           port_.rx_buffers.front()->missing() != 0 ||
+                           port_.queues.rx.front()->pool != port_.rx_buffers.front()->pool();
+  qp.set_mode(mode == PollerMode::kAuto ? poller_is_present : mode == PollerMode::kService,
+              needs_lanes);
 }
 
 void Receivers::supervise(Instant now) noexcept {
@@ -77,6 +80,7 @@ void Receivers::supervise(Instant now) noexcept {
   std::uint64_t for_sleepers = 0;
   for (const auto& queue : port_.rx_queues()) {
     if (!queue->is_asleep) continue;
+    if (queue->waiting() != 0) queue->inbox.interrupt_if_wanted();  // For a secondary process.
     unattended_ |= set_of_one(queue->own_qp) | queue->adopted.exchange(0);
     for_sleepers = set_of_first(qps_.size());
   }
@@ -168,6 +172,48 @@ void Receivers::read_events() noexcept {
   }
 }
 
+void Receivers::repair() noexcept {
+  for (const auto& queue : port_.rx_queues()) {
+    if (!multiprocess::is_dead(queue->gate.secondary_inside())) continue;
+    queue->repair();
+    for (const auto& qp : qps_) {
+      if (multiprocess::is_dead(qp->poller())) qp->repair();
+    }
+    queue->gate.leave_as_secondary();
+    uncounted_ = set_of_first(qps_.size());
+  }
+}
+
+void Receivers::take_stock() noexcept {
+  for (std::uint64_t rest = uncounted_; rest != 0; rest &= rest - 1) {
+    const unsigned qp = std::countr_zero(rest);
+    if (!qps_[qp]->try_to_pause()) continue;
+    if (take_stock(qp)) uncounted_ &= ~set_of_one(qp);
+    set_mode(*qps_[qp], qps_[qp]->runs_on_service());
+    qps_[qp]->resume();
+  }
+}
+
+// While the QP is paused, a burst only moves buffers from one ring of its lane to the other. So the
+// queues can be counted one after another.
+bool Receivers::take_stock(std::size_t qp) noexcept {
+  const RxBuffers& buffers = *port_.rx_buffers[qp];
+  buffers.missing() = 0;
+  std::uint32_t found = qps_[qp]->take_stock();
+  for (const auto& queue : port_.rx_queues()) {
+    const auto count = [&] {
+      found += queue->lane(qp)->count_mbufs();
+      return true;
+    };
+    if (!queue->gate.borrow(count)) return false;
+  }
+  buffers.missing() = buffers.total() - found;
+  for (const auto& queue : port_.rx_queues()) {
+    if (queue->pool == buffers.pool()) queue->short_qps |= set_of_one(qp);
+  }
+  return true;
+}
+
 void Receivers::while_paused(const std::function<void()>& work) {
   struct Pause {
     ~Pause() {
@@ -180,7 +226,8 @@ void Receivers::while_paused(const std::function<void()>& work) {
     std::size_t count = 0;
   } pause{*this};
   for (; pause.count < qps_.size(); ++pause.count) {
-    const auto gets_lock = [&qp = *qps_[pause.count]] {
+    const auto gets_lock = [this, &qp = *qps_[pause.count]] {
+      if (multiprocess::take_census().deaths != 0) repair();
       for (unsigned spin = 0; spin < 1000; ++spin, rte_pause()) {
         if (qp.try_to_pause()) return true;
       }

@@ -39,6 +39,10 @@ class Receivers {
   [[nodiscard]] bool arm() noexcept;
   [[nodiscard]] int events_fd() const noexcept { return channel_.fd; }
   void read_events() noexcept;
+  // Repairs the QPs and queues that secondary processes have died in.
+  void repair() noexcept;
+  // Finds out how many buffers they took with them. It may take several calls.
+  void take_stock() noexcept;
   // Throws if a poller has lost its CPU for too long.
   void while_paused(const std::function<void()>& work);
 
@@ -60,17 +64,19 @@ class Receivers {
   [[nodiscard]] std::uint64_t find_orphans(Instant now) noexcept;
   void share_out(std::uint64_t orphans, Instant now) noexcept;
   void set_mode(RxQp& qp, bool poller_is_present) const noexcept;
+  [[nodiscard]] bool take_stock(std::size_t qp) noexcept;
   unsigned stand_in(std::size_t qp) noexcept;
   [[nodiscard]] bool arm(std::uint64_t qps) noexcept;
 
   PortState& port_;
   const ipoib::FastPath& fast_path_;
   ibv_comp_channel& channel_;
-  std::vector<std::unique_ptr<RxQp>> qps_;
+  SharedVector<std::unique_ptr<RxQp>> qps_;
   std::vector<Qpn> qpns_;
   std::vector<Watch> watches_;
   std::array<Sighting, kMaxQueues> reads_;
   std::uint64_t unattended_ = 0;  // The QPs that are left to the service.
+  std::uint64_t uncounted_ = 0;   // Those that may miss buffers.
 };
 
 }  // namespace ibpmd::driver

@@ -38,6 +38,7 @@ struct Snapshot {
   // For bursts. The time in which a destination could have answered: the service ran, and the link
   // was up.
   std::atomic<Duration> link_time;
+  std::atomic<std::uint64_t> life;  // Names the data path. No two in the primary have the same.
   std::atomic<bool> link_given_up;  // It has been down so long that sends are taken and dropped.
 
   alignas(RTE_CACHE_LINE_SIZE) Alarm alarm;

@@ -39,7 +39,7 @@ struct Context {
       : config{configuration},
         link{beneath},
         partition{registry.partition(config.pkey)},
-        fast{std::make_unique<Tables>(config, *partition)},
+        fast{make_in<Tables>(registry.pages(), config, *partition, registry.pages())},
         jitter{raw(default_mac(config.port_guid, config.pkey, config.id))} {}
 
   [[nodiscard]] RequestId new_request() noexcept { return RequestId{++requests}; }
@@ -107,7 +107,7 @@ struct Context {
   Config config;
   Link& link;
   const std::shared_ptr<Partition> partition;
-  const std::unique_ptr<Tables> fast;
+  const InPages<Tables> fast;
   Jitter jitter;
   Instant now;
   Duration ran{};         // Without the time in which the process was paused.

@@ -60,8 +60,12 @@ struct Sender {
   // With a Steering, the address that it gives us is only a pin. This has its first QP instead.
   Sender(const LinkAddress& given, ByteView addition)
       : address{given}, steering{Steering::parse(addition)} {
-    if (steering && std::ranges::count(steering->qpns, given.qpn) == 0) steering.reset();
-    if (steering) address.qpn = steering->qpns.front();
+    if (!steering) return;
+    if (std::ranges::count(steering->qpns, given.qpn) != 0) {
+      address.qpn = steering->qpns.front();
+    } else {
+      steering.reset();
+    }
   }
 
   LinkAddress address;

@@ -1,11 +1,13 @@
 // Translation between Ethernet frames and IPoIB datagrams, for each packet.
 //
 // This is what bursts read; the service writes it through Tables. Any thread may call any method at
-// any time. None takes a lock, allocates or makes a system call.
+// any time. None takes a lock, allocates or makes a system call. It points only into the
+// Registry's pages, so any process that maps those may call it too.
 #pragma once
 
 #include <array>
 #include <cstdint>
+#include <memory_resource>
 #include <optional>
 
 #include "ibpmd/base/cache_line.hpp"
@@ -185,8 +187,10 @@ class FastPath {
   friend class FourAtOnce;
 
   // Only as part of Tables, whose memory starts as zeros.
-  FastPath(Config config, const Partition& partition)
-      : config_{std::move(config)}, partition_{partition} {}
+  FastPath(const Config& config, const Partition& partition, std::pmr::memory_resource& pages)
+      : config_{config.port_guid, config.pkey, config.id},
+        gateways_{config.gateways.begin(), config.gateways.end(), &pages},
+        partition_{partition} {}
   ~FastPath() = default;
 
   static constexpr std::uint32_t kVersionAndLength = 0xff00ffff;  // Of IPv4's first word.
@@ -263,8 +267,8 @@ class FastPath {
                                                           std::size_t payload,
                                                           Route& route) const noexcept {
     const std::uint8_t first = frame[0];
-    if ((first & 1) != 0 || first == 0x06 || first == 0x0a || first == 0x0e ||
-        !config_.gateways.empty() || load_mac(frame) == own_mac()) {
+    if ((first & 1) != 0 || first == 0x06 || first == 0x0a || first == 0x0e || !gateways_.empty() ||
+        load_mac(frame) == own_mac()) {
       return false;
     }
     const auto address = load_be<std::uint32_t>(frame + kEthernetHeaderSize + kIpv4DestinationAt);
@@ -332,7 +336,8 @@ class FastPath {
   Word loopback_limit_;  // Not zero in loopback mode, where every packet takes the next.
   Word loopback_route_;
   std::array<Word, 2 * Steering::kMostQps + 1> qpns_;
-  const Config config_;  // Its addresses and groups are not kept up to date.
+  const Config config_;  // Without its lists.
+  const std::pmr::vector<IpAddress> gateways_;
   const Partition& partition_;
 
   // Entries never move, so a change to one subnet does not disturb a reader of another.

@@ -129,7 +129,7 @@ bool FastPath::is_for_group(const IpPacket& packet) const noexcept {
 
 IpAddress FastPath::next_hop(const IpPacket& packet) const noexcept {
   const IpAddress destination = packet.destination();
-  if (config_.gateways.empty() || !destination.is_unicast() || destination.is_link_local()) {
+  if (gateways_.empty() || !destination.is_unicast() || destination.is_link_local()) {
     return destination;
   }
   std::optional<IpPrefix> subnet_of_source;
@@ -139,7 +139,7 @@ IpAddress FastPath::next_hop(const IpPacket& packet) const noexcept {
     if (own && own->contains(packet.source())) subnet_of_source = own;
   }
   const IpAddress* first = nullptr;
-  for (const IpAddress& gateway : config_.gateways) {
+  for (const IpAddress& gateway : gateways_) {
     if (gateway.family() != packet.family) continue;
     if (subnet_of_source && subnet_of_source->contains(gateway)) return gateway;
     if (!first) first = &gateway;

@@ -1,9 +1,6 @@
 #include "ibpmd/ipoib/fast/tables.hpp"
 
-#include <sys/mman.h>
-
 #include <algorithm>
-#include <new>
 
 namespace ibpmd::ipoib {
 namespace {
@@ -15,18 +12,10 @@ std::uint64_t header_word(Mac mac, std::uint16_t following) noexcept {
 
 }  // namespace
 
-Tables::Tables(Config config, const Partition& partition) : FastPath{std::move(config), partition} {
-  set_subnets(config_.addresses);
+Tables::Tables(const Config& config, const Partition& partition, std::pmr::memory_resource& pages)
+    : FastPath{config, partition, pages} {
+  set_subnets(config.addresses);
 }
-
-void* Tables::operator new(std::size_t size) {
-  void* const memory =
-      ::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) throw std::bad_alloc{};
-  return memory;
-}
-
-void Tables::operator delete(void* memory) noexcept { ::munmap(memory, sizeof(Tables)); }
 
 void Tables::set_attachment(const Attachment& attachment) noexcept {
   gid_[0].set(attachment.gid.prefix());

@@ -8,11 +8,8 @@ namespace ibpmd::ipoib {
 // One thread at a time may call it.
 class Tables final : public FastPath {
  public:
-  Tables(Config config, const Partition& partition);
-
-  // It lives in fresh pages of its own, and only those that are written take memory.
-  static void* operator new(std::size_t size);
-  static void operator delete(void* memory) noexcept;
+  // It must start in zeroed memory, from `pages`.
+  Tables(const Config& config, const Partition& partition, std::pmr::memory_resource& pages);
 
   // A neighbour that seems to have sent from a new LID, or kNoMac.
   [[nodiscard]] Mac take_suspect() noexcept;

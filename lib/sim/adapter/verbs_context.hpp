@@ -25,6 +25,9 @@ class VerbsContext {
   [[nodiscard]] bool removed() const { return removed_; }
   void execute(const Command& command);
   void* map(void* address, size_t length, int protection, int flags, off_t offset);
+  [[nodiscard]] std::optional<int> doorbell_memory() const {
+    return provider_ ? std::optional(provider_->doorbell_memory().get()) : std::nullopt;
+  }
 
   [[nodiscard]] protocol::AdapterCall call() const { return {device_.device, device_.incarnation}; }
   [[nodiscard]] Tallies& tallies() const { return *ports_.front().tallies; }

@@ -20,6 +20,8 @@ class File {
   virtual void* map(void*, size_t, int /*protection*/, int /*flags*/, off_t) {
     throw Errno{ENODEV};
   }
+  // What another process gets when `fd` is sent to it.
+  virtual int descriptor_to_pass(int fd) { return fd; }
   // Called before the descriptor closes, in the process that opened it.
   virtual void close() {}
 

@@ -87,6 +87,15 @@ int check_access(const char* path, int mode) {
   });
 }
 
+template <class Visit>
+void for_each_passed_descriptor(msghdr& message, Visit visit) {
+  for (cmsghdr* part = CMSG_FIRSTHDR(&message); part; part = CMSG_NXTHDR(&message, part)) {
+    if (part->cmsg_level != SOL_SOCKET || part->cmsg_type != SCM_RIGHTS) continue;
+    for (size_t at = 0; CMSG_LEN(at + sizeof(int)) <= part->cmsg_len; at += sizeof(int))
+      visit(CMSG_DATA(part) + at);
+  }
+}
+
 }  // namespace
 }  // namespace ibpmd::sim
 
@@ -219,6 +228,29 @@ void* mmap(void* address, size_t length, int protection, int flags, int fd, off_
 int munmap(void* address, size_t length) noexcept {
   sim::note_unmapped(address, length);
   return NEXT(munmap)(address, length);
+}
+
+ssize_t sendmsg(int socket, const msghdr* given, int flags) {
+  msghdr message = *given;
+  bool simulated = false;
+  sim::for_each_passed_descriptor(
+      message, [&](const uint8_t* fd) { simulated |= sim::is_simulated(ibpmd::load<int>(fd)); });
+  if (!simulated) return NEXT(sendmsg)(socket, given, flags);
+  return sim::system_call<ssize_t>(-1, [&] {
+    ibpmd::Bytes control(message.msg_controllen);
+    message.msg_control = std::memcpy(control.data(), given->msg_control, control.size());
+    sim::for_each_passed_descriptor(message, [](uint8_t* place) {
+      const int fd = ibpmd::load<int>(place);
+      try {
+        ibpmd::store(place, sim::find_file(fd)->descriptor_to_pass(fd));
+      } catch (const sim::Errno&) {
+        return;  // An ordinary one.
+      }
+    });
+    const ssize_t sent = NEXT(sendmsg)(socket, &message, flags);
+    sim::require(sent >= 0, errno);
+    return sent;
+  });
 }
 
 int close(int fd) {

@@ -96,6 +96,12 @@ class VerbsFile : public File {
     return context_->map(address, length, protection, flags, offset);
   }
 
+  // With it that process can map the static doorbell pages, whose offsets are their own numbers.
+  int descriptor_to_pass(int fd) override {
+    const DeviceThread::Access adapter(device_);
+    return context_->doorbell_memory().value_or(fd);
+  }
+
   void close() override { admit(protocol::CommandKind::kClose); }
 
  private:

@@ -85,6 +85,7 @@ Lifecycle::Wakers Lifecycle::step(Instant now) noexcept {
                 now + kIdlePace,
                 {}};
   keep_time(now);
+  if (data_path_) data_path_->repair_after_secondaries();
   try {
     try {
       commands_.collect();

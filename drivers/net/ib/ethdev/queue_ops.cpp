@@ -14,7 +14,7 @@ int node_for(const PortState& port, unsigned socket) {
 void make_rx_queue(rte_eth_dev* dev, PortState& port, Node node, std::uint16_t index,
                    rte_mempool* pool, std::uint16_t descriptors) {
   std::unique_ptr<RxQueue> queue{
-      new (node) RxQueue{index, port.snapshot.counted.rx[index], pool, std::bit_ceil(descriptors)}};
+      new (node) RxQueue{port.snapshot, port.port_id, index, pool, std::bit_ceil(descriptors)}};
   queue->make_lanes(node.number, port.devargs.rx_qps_for(dev->data->nb_rx_queues), scatters(dev));
   dev->data->rx_queues[index] = queue.get();
   port.queues.rx[index] = std::move(queue);
@@ -23,7 +23,8 @@ void make_rx_queue(rte_eth_dev* dev, PortState& port, Node node, std::uint16_t i
 void make_tx_queue(rte_eth_dev* dev, PortState& port, Node node, std::uint16_t index,
                    std::uint16_t descriptors) {
   auto& queue = port.queues.tx[index];
-  queue.reset(new (node) TxQueue{node.number, port.snapshot, index, std::bit_ceil(descriptors)});
+  queue.reset(new (node) TxQueue{node.number, port.snapshot, port.port_id, index,
+                                 std::bit_ceil(descriptors)});
   dev->data->tx_queues[index] = queue.get();
 }
 
@@ -36,6 +37,7 @@ int set_up_rx_queue(rte_eth_dev* dev, std::uint16_t index, std::uint16_t descrip
     RxQueue& queue = *port.queues.rx[index];
     dev->data->rx_queues[index] = &queue;
     queue.pool = pool;
+    queue.short_qps = 0;
     queue.deferred_start = conf->rx_deferred_start != 0;
     queue.is_set_up = true;
     if (const DataPath* path = lifecycle.data_path()) path->receivers().connect(queue);
@@ -67,10 +69,14 @@ void require_set_up(const auto& queue, std::uint16_t index) {
 }
 
 // The application may not be in a burst on a queue that it stops, so this is only a safeguard.
-void shut(Gate& gate) {
+void shut(Gate& gate, const Lifecycle& lifecycle) {
   gate.close();
   Gate::settle();
-  if (!wait_until(std::chrono::seconds{1}, [&] { return gate.is_empty(); })) {
+  const auto is_empty = [&] {
+    if (DataPath* const path = lifecycle.data_path()) path->repair_after_secondaries();
+    return gate.is_empty();
+  };
+  if (!wait_until(std::chrono::seconds{1}, is_empty)) {
     fail(EBUSY, "cannot stop the queue: a burst has not returned");
   }
 }
@@ -81,7 +87,7 @@ int switch_rx_queue(rte_eth_dev* dev, std::uint16_t index) noexcept {
     RxQueue& queue = *port.queues.rx[index];
     if (Started) require_set_up(queue, index);
     queue.inbox.started = false;
-    shut(queue.gate);
+    shut(queue.gate, lifecycle);
     // On starting too, since the poller may have been delivering when the queue stopped.
     port.snapshot.counted.service[Stat::kRxFlushed].add(queue.flush());
     queue.inbox.started = Started;
@@ -96,7 +102,7 @@ int switch_tx_queue(rte_eth_dev* dev, std::uint16_t index) noexcept {
   return on_locked_port(dev, [=](PortState& port, const Lifecycle& lifecycle) {
     TxQueue& queue = *port.queues.tx[index];
     if (Started) require_set_up(queue, index);
-    shut(queue.gate);
+    shut(queue.gate, lifecycle);
     queue.started = Started;
     if (lifecycle.is_running()) {
       Started ? queue.gate.open() : (void)queue.clean_up(UINT32_MAX);

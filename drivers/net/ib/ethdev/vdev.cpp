@@ -6,6 +6,7 @@
 #include "compat/version_check.hpp"
 #include "ethdev/operations.hpp"
 #include "memory/memory_map.hpp"
+#include "multiprocess/secondary.hpp"
 #include "tx/offloads.hpp"
 
 namespace ibpmd::driver {
@@ -19,6 +20,7 @@ eth_dev_ops secondary_operations() {
   add_information(operations);
   add_statistics(operations);
   operations.dev_close = [](rte_eth_dev*) { return 0; };
+  operations.tx_done_cleanup = multiprocess::tx_done_cleanup;
   return operations;
 }
 
@@ -30,17 +32,6 @@ eth_dev_ops primary_operations() {
   add_flow_rules(operations);
   add_interrupts(operations);
   return operations;
-}
-
-// The QPs are mapped in the primary process alone.
-std::uint16_t burst_in_secondary(void*, rte_mbuf**, std::uint16_t) noexcept {
-  static std::atomic<bool> said{false};
-  if (!said.load(std::memory_order_relaxed) && !said.exchange(true)) {
-    log(Level::kWarning, "net_ib",
-        "a secondary process cannot send or receive; it can read statistics and link state, and "
-        "capture with dpdk-dumpcap");
-  }
-  return 0;
 }
 
 // These only read DPDK's shared memory. From 25.11 on, ethdev calls them without a check for null.
@@ -57,7 +48,8 @@ void probe_secondary(rte_vdev_device* vdev) {
   if (dev == nullptr) fail(ENODEV, "the primary process has no such port");
   dev->device = &vdev->device;
   dev->dev_ops = &operations;
-  dev->rx_pkt_burst = dev->tx_pkt_burst = burst_in_secondary;
+  dev->rx_pkt_burst = multiprocess::rx_burst;
+  dev->tx_pkt_burst = multiprocess::tx_burst;
   add_looks_at_queues(*dev);
   rte_eth_dev_probing_finish(dev);
 }

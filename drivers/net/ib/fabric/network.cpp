@@ -11,7 +11,8 @@ constexpr unsigned kDatagramsInStep = 2048;
 constexpr unsigned kFramesInStep = 512;
 
 ipoib::Registry& process_registry() {
-  static auto& registry = *new ipoib::Registry;  // Ports may outlive exit()'s destructors.
+  // Ports may outlive exit()'s destructors.
+  static auto& registry = *new ipoib::Registry{shared_pages()};
   return registry;
 }
 

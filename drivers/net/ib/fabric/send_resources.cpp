@@ -75,14 +75,15 @@ ipoib::Route SendResources::route(ipoib::AddressHandle handle,
     if (!rss || (free_numbers_.empty() && steered_.size() == SteeringTable::kCapacity)) {
       return route(handle, steering->qpns.front());
     }
+    SharedVector<Qpn> qpns = shared_copy(steering->qpns);
     if (free_numbers_.empty()) {
       steered_.emplace_back();
       free_numbers_.push_back(steered_.size() - 1);
     }
     known = numbers_.emplace(steering.get(), free_numbers_.back()).first;
     free_numbers_.pop_back();
-    steering_.set(known->second, *rss, steering->qpns.data());
-    steered_[known->second] = {steering, std::move(rss)};
+    steering_.set(known->second, *rss, qpns.data());
+    steered_[known->second] = {steering, std::move(rss), std::move(qpns)};
   }
   return addresses_.steered_route(static_cast<std::uint32_t>(handle), known->second);
 }
@@ -96,7 +97,7 @@ std::shared_ptr<const Rss> SendResources::rss_of(const ipoib::Steering& steering
   }
   std::weak_ptr<const Rss>& shared = hashers_[settings];
   std::shared_ptr<const Rss> rss = shared.lock();
-  if (!rss) shared = rss = std::unique_ptr<const Rss>{new Rss{settings}};
+  if (!rss) shared = rss = share<Rss>(settings);
   return rss;
 }
 

@@ -20,7 +20,7 @@ class SendResources : public std::enable_shared_from_this<SendResources> {
   using Acquired = std::function<void(Result<ipoib::AddressHandle>)>;
 
   SendResources(PortState& port, CommandThread& commands, bool compact_av)
-      : port_{port}, commands_{commands}, addresses_{compact_av} {}
+      : port_{port}, commands_{commands}, for_bursts_{share<ForBursts>(compact_av)} {}
 
   // What bursts read.
   [[nodiscard]] hca::Addresses& addresses() noexcept { return addresses_; }
@@ -54,6 +54,13 @@ class SendResources : public std::enable_shared_from_this<SendResources> {
   struct SteeredPeer {
     std::shared_ptr<const ipoib::Steering> steering;
     std::shared_ptr<const Rss> rss;
+    SharedVector<Qpn> qpns;
+  };
+  struct ForBursts {
+    explicit ForBursts(bool compact_av) : addresses{compact_av} {}
+    hca::Addresses addresses;
+    RegionTable regions;
+    SteeringTable steering;
   };
   enum class Kind : std::uint8_t { kHandle, kRegion, kSteeredPeer };
   struct Retired {
@@ -70,8 +77,9 @@ class SendResources : public std::enable_shared_from_this<SendResources> {
 
   PortState& port_;
   CommandThread& commands_;
-  hca::Addresses addresses_;
-  RegionTable regions_;
+  const Shared<ForBursts> for_bursts_;
+  hca::Addresses& addresses_ = for_bursts_->addresses;
+  RegionTable& regions_ = for_bursts_->regions;
   std::optional<ipoib::AddressHandle> own_address_;
   Lid own_lid_{};
   std::multimap<Key, std::uint32_t> by_path_;
@@ -79,7 +87,7 @@ class SendResources : public std::enable_shared_from_this<SendResources> {
   std::vector<std::uint32_t> free_indices_;
   std::uint32_t regions_generation_ = 0;
 
-  SteeringTable steering_;
+  SteeringTable& steering_ = for_bursts_->steering;
   std::vector<SteeredPeer> steered_;  // By number.
   std::vector<std::uint32_t> free_numbers_;
   std::map<const ipoib::Steering*, std::uint32_t> numbers_;

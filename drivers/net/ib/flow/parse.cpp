@@ -192,7 +192,7 @@ void read_rss(const rte_flow_action_rss& given, const Rss& port_rss, unsigned qu
          "the hash types that are supported are ip, tcp, udp and sctp, each with both directions' "
          "fields");
   }
-  actions.rss = std::make_unique<Rss>();
+  actions.rss = share<Rss>();
   value_or_throw(actions.rss->configure(conf, std::max<std::size_t>(actions.queues.size(), 1)));
   if (actions.queues.empty())
     fail(EINVAL, "configure the port's receive queues before an rss action");
@@ -235,9 +235,8 @@ FlowActions read_actions(const rte_flow_action* action, const Rss& port_rss, uns
 
 }  // namespace
 
-std::unique_ptr<FlowRule> parse_flow(const rte_flow_attr* attributes, const rte_flow_item* pattern,
-                                     const rte_flow_action* actions, const Rss& port_rss,
-                                     unsigned queues) {
+Shared<FlowRule> parse_flow(const rte_flow_attr* attributes, const rte_flow_item* pattern,
+                            const rte_flow_action* actions, const Rss& port_rss, unsigned queues) {
   if (attributes == nullptr || pattern == nullptr || actions == nullptr) {
     fail(EINVAL, "a rule needs attributes, a pattern and actions");
   }
@@ -245,7 +244,7 @@ std::unique_ptr<FlowRule> parse_flow(const rte_flow_attr* attributes, const rte_
       attributes->group != 0) {
     fail(ENOTSUP, "only ingress rules in group 0 are supported");
   }
-  auto rule = std::make_unique<FlowRule>();
+  auto rule = share<FlowRule>();
   rule->rank = attributes->priority;
   read_pattern(pattern, *rule);
   rule->actions = read_actions(actions, port_rss, queues);

@@ -9,9 +9,9 @@ namespace ibpmd::driver {
 
 // Throws a Failure that names what is not supported, and what is. `port_rss` gives an RSS action
 // the key and the hash types that it leaves out.
-[[nodiscard]] std::unique_ptr<FlowRule> parse_flow(const rte_flow_attr* attributes,
-                                                   const rte_flow_item* pattern,
-                                                   const rte_flow_action* actions,
-                                                   const Rss& port_rss, unsigned queues);
+[[nodiscard]] Shared<FlowRule> parse_flow(const rte_flow_attr* attributes,
+                                          const rte_flow_item* pattern,
+                                          const rte_flow_action* actions, const Rss& port_rss,
+                                          unsigned queues);
 
 }  // namespace ibpmd::driver

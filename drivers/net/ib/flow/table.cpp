@@ -92,7 +92,7 @@ void FlowTable::check_room(const FlowRule& rule) const {
   }
 }
 
-FlowRule& FlowTable::add(std::unique_ptr<FlowRule> owned, int node) {
+FlowRule& FlowTable::add(Shared<FlowRule> owned, int node) {
   check_room(*owned);
   FlowRule& rule = *owned;
   rule.rank = rule.rank << 32 | ++rules_made_;

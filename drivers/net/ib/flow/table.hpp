@@ -11,10 +11,10 @@
 #include <optional>
 #include <set>
 #include <span>
-#include <vector>
 
 #include "hca/rings.hpp"
 #include "ibpmd/ipoib/fast/fast_path.hpp"
+#include "memory/shared.hpp"
 #include "rx/rss.hpp"
 
 namespace ibpmd::driver {
@@ -76,8 +76,8 @@ struct FlowActions {
   bool count = false;
   std::optional<std::uint32_t> mark;
   std::optional<std::uint8_t> queue;  // With neither this nor `rss`, the port's RSS chooses.
-  std::unique_ptr<Rss> rss;           // It picks among `queues`.
-  std::vector<std::uint8_t> queues;
+  Shared<Rss> rss;                    // It picks among `queues`.
+  SharedVector<std::uint8_t> queues;
 };
 
 // What a packet needs of it lies in the first cache line.
@@ -107,7 +107,7 @@ class FlowTable {
   // Throws if the rule is one too many.
   void check_room(const FlowRule& rule) const;
   // `rank` is still the priority alone. If it throws, nothing has changed.
-  FlowRule& add(std::unique_ptr<FlowRule> rule, int node);
+  FlowRule& add(Shared<FlowRule> rule, int node);
   void remove(const FlowRule& rule) noexcept;
   void clear() noexcept;
   [[nodiscard]] FlowRule* find(const void* handle) const noexcept;
@@ -137,15 +137,15 @@ class FlowTable {
     void grow(int node);
 
     FlowKey::Words mask{};
-    std::vector<std::uint8_t> words;  // Those of the mask that are not zero, and at least one.
+    SharedVector<std::uint8_t> words;  // Those of the mask that are not zero, and at least one.
     std::set<FlowRule*, ByValueAndRank> rules;
     Hash hash{nullptr, rte_hash_free};  // From each value to its winner.
     std::uint32_t capacity = 0;
   };
 
   bool isolated_ = false;
-  std::vector<Group> groups_;
-  std::map<const void*, std::unique_ptr<FlowRule>> rules_;
+  SharedVector<Group> groups_;
+  std::map<const void*, Shared<FlowRule>> rules_;
   std::uint32_t rules_made_ = 0;
 };
 

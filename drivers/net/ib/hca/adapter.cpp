@@ -72,11 +72,14 @@ BuiltQueues Adapter::build_queues(const QueuePlan& plan) {
   const auto add = [&](EndpointShape shape) -> const Endpoint& {
     shape.access = built.access;
     shape.pkey_index = built.pkey ? built.pkey->index : 0;
-    return fresh->endpoints.emplace_back(device(), shape);
+    const Endpoint& endpoint = fresh->endpoints.emplace_back(device(), shape);
+    queue_memory_.push_back(endpoint.memory());
+    return endpoint;
   };
   fresh->channel.reset(
       made(ibv_create_comp_channel(device().context()), "create a completion channel"));
   built.channel = fresh->channel.get();
+  built.device_fd = device().context()->cmd_fd;
   done(fcntl(built.channel->fd, F_SETFL, O_NONBLOCK), "set up the completion channel");
   const DirectOptions options = built.access == Access::kDirect ? direct_options_ : DirectOptions{};
   built.compact_av = options.compact_av;
@@ -153,7 +156,9 @@ Adapter::Teardown Adapter::destroy_queues(bool suspect) noexcept {
   }
   queues_.reset();
   // A failed mlx5 reports success for a destroy that never reached it, but fails a query.
-  return {!suspect && refused_destroys == 0 && answers(), unread};
+  const bool released = !suspect && refused_destroys == 0 && answers();
+  if (released) queue_memory_.clear();
+  return {released, unread};
 }
 
 bool Adapter::answers() noexcept {
@@ -164,6 +169,7 @@ bool Adapter::answers() noexcept {
 void Adapter::close_device() noexcept {
   queues_.reset();
   device_.reset();
+  queue_memory_.clear();
   refused_destroys = 0;
 }
 

@@ -56,6 +56,7 @@ struct BuiltQueues {
   std::vector<QueueView> send;
   std::optional<QueueView> service;  // Nothing with single_qp.
   std::vector<Region> receive_regions;
+  int device_fd = -1;  // For secondary processes to map doorbell pages from.
 };
 
 class Adapter {
@@ -115,6 +116,8 @@ class Adapter {
   DirectOptions direct_options_;  // As the last self-check found.
   // They die in the reverse order, also when the port has long been closed.
   std::unique_ptr<mad::UmadPort> mad_;
+  // Kept until the adapter has let go of it, since DPDK would give it to the application.
+  std::vector<std::shared_ptr<const Endpoint::Memory>> queue_memory_;
   std::optional<Device> device_;
   std::unique_ptr<Queues> queues_;
 };

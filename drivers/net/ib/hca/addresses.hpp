@@ -6,6 +6,7 @@
 
 #include "hca/rings.hpp"
 #include "ibpmd/ipoib/link.hpp"
+#include "memory/shared.hpp"
 
 namespace ibpmd::driver::hca {
 
@@ -32,11 +33,18 @@ class Addresses {
   }
 
   // Before any route with this index is published.
-  void set(std::uint32_t index, AddressView view) noexcept { views_[index] = view; }
+  void set(std::uint32_t index, AddressView view) {
+    if (view.vector != nullptr && !fits_compact(*view.vector)) {
+      Shared<Vectors>& block = vectors_[index / kBlock];
+      if (!block) block = share<Vectors>();
+      (*block)[index % kBlock] = *view.vector;
+    }
+    views_[index] = view;
+  }
 
   [[nodiscard]] ipoib::Route route(std::uint32_t index, Qpn qpn) const noexcept {
     const mlx5_wqe_av* vector = views_[index].vector;
-    if (compact_ && vector->grh_gid_fl == 0) {
+    if (vector != nullptr && fits_compact(*vector)) {
       return make(raw(qpn), load<std::uint32_t>(&vector->stat_rate_sl));
     }
     return make(raw(qpn) | MLX5_EXTENDED_UD_AV, index);
@@ -60,6 +68,10 @@ class Addresses {
   [[nodiscard]] static std::uint32_t qpn_of(ipoib::Route route) noexcept {
     return big_endian(halves(route).qpn) & 0xffffff;
   }
+  // These two are for routes that are not compact. Only the first serves a secondary process.
+  [[nodiscard]] const mlx5_wqe_av& vector_of(ipoib::Route route) const noexcept {
+    return (*vectors_[halves(route).rest / kBlock])[halves(route).rest % kBlock];
+  }
   [[nodiscard]] const AddressView& view_of(ipoib::Route route) const noexcept {
     return views_[halves(route).rest];
   }
@@ -76,6 +88,12 @@ class Addresses {
     std::uint32_t rest;
   };
 
+  static constexpr std::uint32_t kBlock = 256;
+  using Vectors = std::array<mlx5_wqe_av, kBlock>;
+
+  [[nodiscard]] bool fits_compact(const mlx5_wqe_av& vector) const noexcept {
+    return compact_ && vector.grh_gid_fl == 0;
+  }
   static ipoib::Route make(std::uint32_t qpn, std::uint32_t rest) noexcept {
     return std::bit_cast<ipoib::Route>(Halves{big_endian(qpn), rest});
   }
@@ -84,6 +102,7 @@ class Addresses {
   bool compact_;
   std::atomic<QKey> qkey_{};
   std::unique_ptr<AddressView[], void (*)(void*)> views_;
+  std::array<Shared<Vectors>, kCapacity / kBlock> vectors_;  // Copies of libmlx5's.
 };
 
 }  // namespace ibpmd::driver::hca

@@ -14,6 +14,7 @@
 #include "ibpmd/ib/sysfs.hpp"
 #include "ibpmd/ib/text.hpp"
 #include "ibpmd/mad/umad.hpp"
+#include "memory/shared.hpp"
 
 namespace ibpmd::driver::hca {
 namespace {
@@ -336,8 +337,8 @@ std::optional<std::uint32_t> Device::out_of_buffer() const {
 }
 
 bool Device::requires_relaxed_ordering() const {
-  const MappedBuffer page = map_buffer(1);
-  ibv_mr* const strict = try_to_register(domain(), page.get(), 1, true, false);
+  const SharedBuffer page{1};
+  ibv_mr* const strict = try_to_register(domain(), page.data(), 1, true, false);
   if (strict == nullptr && may_be_refused_ordering(errno)) return true;
   const MemoryRegion released{made(strict, "register a page of memory")};
   return false;

@@ -8,16 +8,19 @@ namespace {
 
 constexpr std::size_t kScratchSize = 4160;  // A GRH and the longest datagram, in whole cache lines.
 
-CompletionQueue make_completion_queue(const Device& device, Access access, std::uint32_t entries,
-                                      ibv_comp_channel* channel) {
+// `ring_domain` is null on the verbs path.
+CompletionQueue make_completion_queue(const Device& device, ibv_pd* ring_domain,
+                                      std::uint32_t entries, ibv_comp_channel* channel) {
   constexpr std::string_view kStep = "create a completion queue";
-  if (access == Access::kVerbs) {
+  if (ring_domain == nullptr) {
     return CompletionQueue{made(
         ibv_create_cq(device.context(), static_cast<int>(entries), nullptr, channel, 0), kStep)};
   }
   ibv_cq_init_attr_ex attributes{};
   attributes.cqe = entries;
   attributes.channel = channel;
+  attributes.comp_mask = IBV_CQ_INIT_ATTR_MASK_PD;
+  attributes.parent_domain = ring_domain;
   mlx5dv_cq_init_attr direct{};  // Or else the environment would choose the size of an entry.
   direct.comp_mask = MLX5DV_CQ_INIT_ATTR_MASK_CQE_SIZE;
   direct.cqe_size = sizeof(mlx5_cqe64);
@@ -27,6 +30,7 @@ CompletionQueue make_completion_queue(const Device& device, Access access, std::
 
 void expose_rings(QueueView& queue) {
   mlx5dv_obj objects{};
+  queue.direct_qp.comp_mask = MLX5DV_QP_MASK_UAR_MMAP_OFFSET;
   objects.qp = {queue.qp, &queue.direct_qp};
   objects.cq = {queue.cq, &queue.direct_cq};
   done(mlx5dv_init_obj(&objects, MLX5DV_OBJ_QP | MLX5DV_OBJ_CQ), "map the mlx5 rings");
@@ -34,21 +38,35 @@ void expose_rings(QueueView& queue) {
 
 }  // namespace
 
-Endpoint::Endpoint(const Device& device, const EndpointShape& shape) {
+Endpoint::Endpoint(const Device& device, const EndpointShape& shape)
+    : node_{device.identity().numa_node} {
   make_buffers(device, shape);
-  make_thread_domain(device);
+  if (shape.access == Access::kDirect)
+    ring_domain_ = make_parent_domain(device, shape.access, nullptr);
+  make_thread_domain(device, shape.access);
   // A QP that fails completes every entry, signalled or not, so each CQ has room for them all.
   if (shape.send_entries != 0) {
-    send_completions_ = make_completion_queue(device, shape.access, shape.send_entries, nullptr);
+    send_completions_ =
+        make_completion_queue(device, ring_domain_.get(), shape.send_entries, nullptr);
   }
   if (shape.receive_entries != 0) {
     receive_completions_ =
-        make_completion_queue(device, shape.access, shape.receive_entries, shape.channel);
+        make_completion_queue(device, ring_domain_.get(), shape.receive_entries, shape.channel);
   }
   make_queue_pair(device, shape);
+  // Before Linux 5.7 a thread domain's doorbell page can be mapped only once, and libmlx5 gives 0
+  // as its offset. A secondary process could not ring it.
+  if (memory_is_shared() && thread_domain_ && send_.direct_qp.sq.buf != nullptr &&
+      send_.direct_qp.uar_mmap_offset == 0) {
+    queue_pair_.reset();
+    parent_domain_.reset();
+    thread_domain_.reset();
+    make_queue_pair(device, shape);
+  }
   make_ready(device.identity().port, shape.pkey_index);
-  if (shape.access != Access::kDirect) return;
+}
 
+void Endpoint::map_rings(const EndpointShape& shape) {
   if (shape.send_entries != 0) expose_rings(send_);
   if (shape.receive_entries != 0) expose_rings(receive_);
   if (send_.direct_qp.sq.wqe_cnt < 2 * shape.send_entries ||
@@ -62,12 +80,40 @@ Endpoint::Endpoint(const Device& device, const EndpointShape& shape) {
   }
 }
 
+std::uint8_t* Endpoint::allocate(std::size_t size) {
+  return memory_->emplace_back(size, node_).data();
+}
+
+// On the direct path it has libmlx5 take rings and doorbell records from us.
+ProtectionDomain Endpoint::make_parent_domain(const Device& device, Access access, ibv_td* thread) {
+  ibv_parent_domain_init_attr parent{};
+  parent.pd = device.domain();
+  parent.td = thread;
+  if (access == Access::kDirect) {
+    parent.comp_mask =
+        IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+    parent.pd_context = this;
+    // It asks for no more alignment than a page's.
+    parent.alloc = [](ibv_pd*, void* self, std::size_t size, std::size_t, std::uint64_t) -> void* {
+      try {
+        return size != 0 ? static_cast<Endpoint*>(self)->allocate(size) : nullptr;
+      } catch (...) {
+        errno = ENOMEM;
+        return nullptr;
+      }
+    };
+    parent.free = [](ibv_pd*, void*, void*, std::uint64_t) {};
+  }
+  return ProtectionDomain{
+      made(ibv_alloc_parent_domain(device.context(), &parent), "allocate a parent domain")};
+}
+
 void Endpoint::make_buffers(const Device& device, const EndpointShape& shape) {
   const std::size_t size = kScratchSize + shape.copy_bytes + shape.send_entries * kIpoibHeaderSize;
-  memory_ = map_buffer(size);
-  region_ = device.register_memory(memory_.get(), size, true);
-  receive_.buffer = {memory_.get(), kScratchSize};
-  send_.buffer = {memory_.get() + kScratchSize, shape.copy_bytes};
+  std::uint8_t* const start = allocate(size);
+  region_ = device.register_memory(start, size, true);
+  receive_.buffer = {start, kScratchSize};
+  send_.buffer = {start + kScratchSize, shape.copy_bytes};
   receive_.lkey = send_.lkey = region_->lkey;
 }
 
@@ -75,16 +121,12 @@ void Endpoint::make_buffers(const Device& device, const EndpointShape& shape) {
 // is none on a host without write combining, and neither path needs one: the provider then locks,
 // and the direct path rings with one 8-byte store, which QPs may make to a register that they
 // share.
-void Endpoint::make_thread_domain(const Device& device) {
+void Endpoint::make_thread_domain(const Device& device, Access access) {
   ibv_td_init_attr thread{};
   ibv_td* domain = ibv_alloc_td(device.context(), &thread);
   if (domain == nullptr) return;
   thread_domain_.reset(domain);
-  ibv_parent_domain_init_attr parent{};
-  parent.pd = device.domain();
-  parent.td = domain;
-  parent_domain_.reset(
-      made(ibv_alloc_parent_domain(device.context(), &parent), "allocate a parent domain"));
+  parent_domain_ = make_parent_domain(device, access, domain);
 }
 
 void Endpoint::make_queue_pair(const Device& device, const EndpointShape& shape) {
@@ -99,7 +141,8 @@ void Endpoint::make_queue_pair(const Device& device, const EndpointShape& shape)
                     .max_send_sge = 1 + kMaxSendSges,
                     .max_recv_sge = shape.receive_sges,
                     .max_inline_data = kIpoibHeaderSize + kMaxInlinePayload};
-  ibv_pd* const domain = parent_domain_ ? parent_domain_.get() : device.domain();
+  ibv_pd* domain = (parent_domain_ ? parent_domain_ : ring_domain_).get();
+  if (domain == nullptr) domain = device.domain();
   ibv_qp* qp = ibv_create_qp(domain, &attributes);
   if (qp == nullptr && errno == EINVAL && shape.access == Access::kVerbs) {
     attributes.cap.max_inline_data = 0;  // No call tells whether an adapter can send inline.
@@ -114,6 +157,7 @@ void Endpoint::make_queue_pair(const Device& device, const EndpointShape& shape)
   send_.max_inline = attributes.cap.max_inline_data;
   receive_.cq = receive_completions_.get();
   receive_.entries = shape.receive_entries;
+  if (shape.access == Access::kDirect) map_rings(shape);
 }
 
 void Endpoint::make_ready(std::uint8_t port, std::uint16_t pkey_index) {

@@ -1,6 +1,5 @@
 #include "hca/handles.hpp"
 
-#include <sys/mman.h>
 #include <sys/resource.h>
 
 namespace ibpmd::driver::hca {
@@ -23,14 +22,6 @@ std::string locked_memory_advice(int error) {
 void fail_step(std::string_view step, int error) {
   if (error == 0) error = EIO;
   fail(error, "cannot {}: {}{}", step, errno_text(error), locked_memory_advice(error));
-}
-
-void Unmap::operator()(std::uint8_t* start) const noexcept { munmap(start, size); }
-
-MappedBuffer map_buffer(std::size_t size) {
-  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) fail_step("allocate a queue's buffers", errno);
-  return {static_cast<std::uint8_t*>(start), Unmap{size}};
 }
 
 }  // namespace ibpmd::driver::hca

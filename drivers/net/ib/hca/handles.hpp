@@ -78,13 +78,4 @@ using CompletionQueue = std::unique_ptr<ibv_cq, Deleter<ibv_destroy_cq>>;
 using QueuePair = std::unique_ptr<ibv_qp, Deleter<ibv_destroy_qp>>;
 using AddressHandle = std::unique_ptr<ibv_ah, Deleter<ibv_destroy_ah>>;
 
-struct Unmap {
-  std::size_t size;
-  void operator()(std::uint8_t* start) const noexcept;
-};
-using MappedBuffer = std::unique_ptr<std::uint8_t, Unmap>;
-
-// Whole pages of its own, because registering a page hides it from a forked child.
-[[nodiscard]] MappedBuffer map_buffer(std::size_t size);
-
 }  // namespace ibpmd::driver::hca

@@ -3,11 +3,13 @@
 #pragma once
 
 #include <rte_atomic.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
 
 #include "hca/addresses.hpp"
+#include "multiprocess/process.hpp"
 
 namespace ibpmd::driver::hca {
 
@@ -138,7 +140,7 @@ class Mlx5SendRing {
         store(vector + offsetof(mlx5_wqe_av, dqp_dct), route);
         return rest(2);
       }
-      const mlx5_wqe_av* const stored = ring_->addresses_.view_of(route).vector;
+      const mlx5_wqe_av* const stored = &ring_->addresses_.vector_of(route);
       store(vector + offsetof(mlx5_wqe_av, dqp_dct), route);
       store(vector + offsetof(mlx5_wqe_av, stat_rate_sl),
             load<std::uint32_t>(&stored->stat_rate_sl));
@@ -172,7 +174,9 @@ class Mlx5SendRing {
         entry_mask_{queue.entries - 1},
         block_mask_{queue.direct_qp.sq.wqe_cnt - 1},
         doorbell_size_{queue.direct_qp.bf.size},
-        cq_size_{queue.direct_cq.cqe_cnt} {}
+        cq_size_{queue.direct_cq.cqe_cnt},
+        primary_doorbell_{doorbell_},
+        doorbell_in_page_{reinterpret_cast<std::uintptr_t>(doorbell_) % getpagesize()} {}
 
   [[nodiscard]] static constexpr std::uint32_t max_inline() noexcept { return kMaxInlinePayload; }
   // Entries, counted from the first ever.
@@ -194,6 +198,7 @@ class Mlx5SendRing {
   void end_run(const Run& run, std::uint32_t entries) noexcept {
     const auto end = static_cast<std::uint16_t>(run.control_ >> kBlockNumberShift);
     written_ += entries;
+    keep_store_order();
     last_ = run.last_;
     if (is_at_last_block() && entries != 0) [[unlikely]] {
       std::memcpy(last_ = block(head_), straddler_.data(), kBlock);
@@ -207,7 +212,9 @@ class Mlx5SendRing {
     const auto doorbell = load<std::uint64_t>(last_);
     if (signal) {
       last_[offsetof(mlx5_wqe_ctrl_seg, fm_ce_se)] = MLX5_WQE_CTRL_CQ_UPDATE;
-      store(signalled_end(signalled_++), written_);
+      store(signalled_end(signalled_), written_);
+      keep_store_order();
+      ++signalled_;
     }
     auto* const target = reinterpret_cast<std::uint64_t*>(doorbell_ + doorbell_offset_);
     doorbell_offset_ ^= doorbell_size_;
@@ -244,6 +251,32 @@ class Mlx5SendRing {
   // What completed() last returned.
   [[nodiscard]] std::uint32_t seen_completed() const noexcept { return completed_; }
 
+  // `page` is where a secondary process has mapped the doorbell's page. Null for the primary.
+  void ring_at(void* page) noexcept {
+    doorbell_ =
+        page != nullptr ? static_cast<std::uint8_t*>(page) + doorbell_in_page_ : primary_doorbell_;
+  }
+
+  // After its user has died at any instruction. Entries from `committed` on are taken back, and a
+  // commit that was under way is finished. Returns up to which entry CQEs will come.
+  [[nodiscard]] std::uint32_t repair(std::uint32_t committed) noexcept {
+    ring_at(nullptr);
+    const auto last_signalled = [&] { return load<std::uint32_t>(signalled_end(signalled_ - 1)); };
+    // With more CQEs to come, that word has been used again, and `completed_` is right.
+    if (signalled_ - consumed_ < entry_mask_) {
+      completed_ = load<std::uint32_t>(signalled_end(consumed_ - 1));
+    }
+    mlx5::write_record(*cq_record_, consumed_ & 0xffffff);
+    const std::uint32_t announced = big_endian(*send_record_);
+    if (std::exchange(written_, committed) != committed) {
+      head_ = announced;
+      last_ = nullptr;
+    } else if (last_ != nullptr) {
+      commit(head_ != announced && last_signalled() != written_);
+    }
+    return last_signalled();
+  }
+
  private:
   [[nodiscard]] std::uint8_t* block(std::uint32_t number) const noexcept {
     return blocks_ + std::size_t{number & block_mask_} * kBlock;
@@ -276,6 +309,8 @@ class Mlx5SendRing {
   std::uint32_t signalled_ = 0;
   std::uint32_t consumed_ = 0;
   std::uint32_t completed_ = 0;
+  std::uint8_t* const primary_doorbell_;
+  const std::size_t doorbell_in_page_;
   // A WQE that starts in the ring's last block is put together here, since it may wrap.
   std::array<std::uint8_t, 2 * kBlock> straddler_{};
 };
@@ -409,6 +444,18 @@ class Mlx5ReceiveRing {
   void repost(const Batch& batch) noexcept {
     consume(batch);
     post(batch);
+  }
+
+  struct Position {
+    std::uint32_t consumed;
+    std::uint32_t posted;  // WQEs from there on.
+  };
+  // After its user has died at any instruction: goes by what the adapter has been told.
+  [[nodiscard]] Position repair() noexcept {
+    consumed_ = big_endian(*cq_record_);
+    const std::uint32_t posted = (big_endian(*receive_record_) - consumed_) & 0xffff;
+    posted_ = consumed_ + posted;
+    return {consumed_, posted};
   }
 
   // Asks for an event at the next CQE. `events` is how many the CQ has raised. libmlx5 cannot do

@@ -12,11 +12,11 @@
 
 namespace ibpmd::driver {
 
-// Zeroed, and aligned to a cache line.
-[[nodiscard]] inline void* allocate_near(int node, std::size_t size) {
-  constexpr unsigned kAlignment = std::max<unsigned>(RTE_CACHE_LINE_SIZE, kCacheLineSize);
-  void* memory = rte_zmalloc_socket("net_ib", size, kAlignment, node);
-  if (memory == nullptr) memory = rte_zmalloc("net_ib", size, kAlignment);
+// Zeroed, and aligned to a cache line at least.
+[[nodiscard]] inline void* allocate_near(int node, std::size_t size, std::size_t alignment = 1) {
+  alignment = std::max<std::size_t>({alignment, RTE_CACHE_LINE_SIZE, kCacheLineSize});
+  void* memory = rte_zmalloc_socket("net_ib", size, alignment, node);
+  if (memory == nullptr) memory = rte_zmalloc("net_ib", size, alignment);
   if (memory == nullptr) {
     fail(ENOMEM, "cannot allocate {} bytes of DPDK memory: add hugepages, or raise -m", size);
   }
@@ -67,6 +67,10 @@ using SpscRing = std::unique_ptr<rte_ring, DpdkFree>;
   const std::uint32_t before = __atomic_load_n(taken, __ATOMIC_ACQUIRE);
   return std::min(__atomic_load_n(given, __ATOMIC_RELAXED) - before, ring.capacity);
 }
+
+// These undo what a thread had begun at its end of a ring when it died.
+inline void undo_enqueue(rte_ring& ring) noexcept { ring.prod.head = +ring.prod.tail; }
+inline void undo_dequeue(rte_ring& ring) noexcept { ring.cons.head = +ring.cons.tail; }
 
 // All or none. They are not reset.
 [[nodiscard, gnu::noinline]] inline bool allocate_mbufs(rte_mempool* pool,

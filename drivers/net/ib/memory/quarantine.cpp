@@ -4,38 +4,16 @@
 #include <mutex>
 
 #include "failure.hpp"
+#include "memory/shared.hpp"
 
 namespace ibpmd::driver {
 namespace {
 
-// Guards the two below, and every quarantine's members. Recursive, because freeing an external
-// buffer runs the application's code, which may free a pool.
-std::recursive_mutex& quarantine_mutex() {
-  static auto& mutex = *new std::recursive_mutex;
-  return mutex;
-}
+// cleanup_mutex() guards it, and every quarantine's members.
 std::vector<Quarantine*>& all_quarantines() {
   static auto& all = *new std::vector<Quarantine*>;
   return all;
 }
-bool dpdk_has_ended = false;
-
-// A bus without devices. Its cleanup is the only notice of rte_eal_cleanup() that does not depend
-// on a port still being there.
-constinit rte_bus cleanup_notice = [] {
-  rte_bus bus{};
-  // Generic, because their parameters differ between DPDK's releases.
-  bus.scan = [](auto...) { return 0; };
-  bus.probe = [](auto...) { return 0; };
-  bus.find_device = [](auto...) -> rte_device* { return nullptr; };
-  bus.cleanup = [](auto...) {
-    const std::lock_guard lock{quarantine_mutex()};
-    dpdk_has_ended = true;
-    return 0;
-  };
-  return bus;
-}();
-RTE_REGISTER_BUS(net_ib_cleanup, cleanup_notice);
 
 // Other memory is the application's own. If it unmaps that, the adapter keeps the old pages.
 rte_memzone* memzone_of(const rte_mempool_memhdr& chunk) {
@@ -66,23 +44,23 @@ Quarantine::Quarantine() {
   if (rte_mempool_event_callback_register(on_pool_event, nullptr) != 0 && rte_errno != EEXIST) {
     fail(rte_errno, "cannot subscribe to mempool events: {}", errno_text(rte_errno));
   }
-  const std::lock_guard lock{quarantine_mutex()};
+  const std::lock_guard lock{cleanup_mutex()};
   all_quarantines().push_back(this);
 }
 
 Quarantine::~Quarantine() {
-  const std::lock_guard lock{quarantine_mutex()};
+  const std::lock_guard lock{cleanup_mutex()};
   free_segments(false);
   std::erase(all_quarantines(), this);
 }
 
 void Quarantine::release() noexcept {
-  const std::lock_guard lock{quarantine_mutex()};
+  const std::lock_guard lock{cleanup_mutex()};
   free_segments(true);
 }
 
 void Quarantine::free_segments(bool into_any_pool) noexcept {
-  while (!dpdk_has_ended && !segments_.empty()) {
+  while (!dpdk_has_ended() && !segments_.empty()) {
     rte_mbuf* const segment = segments_.back();
     segments_.pop_back();
     const rte_mbuf* const direct =
@@ -95,7 +73,7 @@ void Quarantine::free_segments(bool into_any_pool) noexcept {
 }
 
 void Quarantine::add(rte_mbuf* chain) noexcept {
-  const std::lock_guard lock{quarantine_mutex()};
+  const std::lock_guard lock{cleanup_mutex()};
   try {
     for (; chain != nullptr; chain = chain->next) segments_.push_back(chain);
   } catch (const std::bad_alloc&) {
@@ -104,13 +82,13 @@ void Quarantine::add(rte_mbuf* chain) noexcept {
 }
 
 std::size_t Quarantine::size() const noexcept {
-  const std::lock_guard lock{quarantine_mutex()};
+  const std::lock_guard lock{cleanup_mutex()};
   return segments_.size();
 }
 
 void Quarantine::on_pool_event(rte_mempool_event event, rte_mempool* pool, void*) noexcept {
   if (event != RTE_MEMPOOL_EVENT_DESTROY) return;
-  const std::lock_guard lock{quarantine_mutex()};
+  const std::lock_guard lock{cleanup_mutex()};
   KeptZones zones;
   for (Quarantine* quarantine : all_quarantines()) {
     const auto of_pool = [pool](rte_mbuf* segment) { return depends_on(segment, pool); };
@@ -130,7 +108,7 @@ Quarantine::KeptZones Quarantine::keep_memory_of(rte_mempool* pool) {
     // Its name would stop the application from making a pool with the same name again.
     snprintf(zone->name, sizeof zone->name, "ib_kept_%p", zone->addr);
     zones.emplace_back(zone, [](const rte_memzone* kept) {
-      if (!dpdk_has_ended) rte_memzone_free(kept);
+      if (!dpdk_has_ended()) rte_memzone_free(kept);
     });
   }
   return zones;

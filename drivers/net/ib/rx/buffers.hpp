@@ -5,10 +5,11 @@
 
 #include <algorithm>
 #include <span>
-#include <vector>
 
 #include "memory/dpdk_memory.hpp"
 #include "memory/memory_map.hpp"
+#include "memory/shared.hpp"
+#include "multiprocess/process.hpp"
 #include "rx/descriptor.hpp"
 
 namespace ibpmd::driver {
@@ -25,7 +26,7 @@ class RxBuffers : public OnNode {
       : pool_{pool},
         entries_{entries},
         mbufs_per_entry_{mbufs_per_entry},
-        extents_{data_extents_of(pool)},
+        extents_{shared_copy(data_extents_of(pool))},
         uniform_{mbufs_per_entry == 1 && extents_.size() == 1 && has_buffers_in_place(pool)},
         mbufs_{make_array<rte_mbuf*>(node, (entries + entries / kQueueShare) * mbufs_per_entry)} {
     const std::uint32_t needed = entries * mbufs_per_entry;
@@ -54,7 +55,7 @@ class RxBuffers : public OnNode {
   [[nodiscard]] unsigned mbufs_per_entry() const noexcept { return mbufs_per_entry_; }
   [[nodiscard]] std::uint32_t total() const noexcept { return total_; }
   // The memory to register, in order of address.
-  [[nodiscard]] const std::vector<Extent>& extents() const noexcept { return extents_; }
+  [[nodiscard]] const SharedVector<Extent>& extents() const noexcept { return extents_; }
   // One mbuf for each WQE, one key for all, and each buffer just after its mbuf.
   [[nodiscard]] bool is_uniform() const noexcept { return uniform_; }
 
@@ -75,7 +76,11 @@ class RxBuffers : public OnNode {
   [[nodiscard]] std::span<rte_mbuf* const> pop(std::uint32_t count) noexcept {
     return {&mbufs_[spare_ -= count], count};
   }
-  void push(rte_mbuf* mbuf) noexcept { mbufs_[spare_++] = mbuf; }
+  void push(rte_mbuf* mbuf) noexcept {
+    mbufs_[spare_] = mbuf;
+    keep_store_order();
+    ++spare_;
+  }
   void push_chain(rte_mbuf* chain) noexcept {
     uniform_ ? push(chain) : unlink_chain(chain, [this](rte_mbuf* mbuf) { push(mbuf); });
   }
@@ -84,6 +89,12 @@ class RxBuffers : public OnNode {
     spare_ += rte_ring_sc_dequeue_burst(ring, reinterpret_cast<void**>(mbufs_.get() + spare_),
                                         total_ - spare_, nullptr);
   }
+  void forget(const rte_mbuf* mbuf) noexcept {
+    spare_ = std::remove(mbufs_.get(), mbufs_.get() + spare_, mbuf) - mbufs_.get();
+  }
+
+  // How many a secondary process took with it when it died. Any queue with this pool makes them up.
+  [[nodiscard]] std::atomic<std::uint32_t>& missing() const noexcept { return missing_; }
 
  private:
   [[nodiscard]] bool allocate(std::uint32_t count) noexcept {
@@ -98,9 +109,10 @@ class RxBuffers : public OnNode {
   rte_mempool* const pool_;
   const std::uint32_t entries_;
   const unsigned mbufs_per_entry_;
-  const std::vector<Extent> extents_;
+  const SharedVector<Extent> extents_;
   const bool uniform_;
   std::uint32_t total_ = 0;
+  mutable std::atomic<std::uint32_t> missing_{0};
   const DpdkArray<rte_mbuf*> mbufs_;
   alignas(RTE_CACHE_LINE_SIZE) std::uint32_t spare_ = 0;
 };
@@ -113,6 +125,7 @@ class RxBuffers : public OnNode {
                                                                          rte_mbuf** room) noexcept {
   if (cache != nullptr && cache->len >= count) [[likely]] {
     cache->len -= count;
+    keep_store_order();
     return reinterpret_cast<rte_mbuf**>(&cache->objs[cache->len]);
   }
   return allocate_mbufs(pool, {room, count}) ? room : nullptr;

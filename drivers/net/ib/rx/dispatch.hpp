@@ -95,6 +95,21 @@ class Dispatcher {
     }
   }
 
+  // After its user has died. What it had yet to hand over is lost.
+  void repair() noexcept {
+    counters_[Stat::kRxFlushed].add(std::exchange(count_, 0));
+    for (std::size_t queue = 0; queue < kMaxQueues && lanes_[queue] != nullptr; ++queue) {
+      undo_enqueue(*lanes_[queue]->packets);
+      undo_dequeue(*lanes_[queue]->fill);
+      lanes_[queue]->inbox.pending.fetch_or(lanes_[queue]->pending_bit);
+    }
+    expect_buffers();
+  }
+  // From any queue, until all are home again.
+  void expect_buffers() noexcept {
+    borrowers_ = set_of_first(std::ranges::find(lanes_, nullptr) - lanes_.begin());
+  }
+
  private:
   // A set of a batch's packets is a word.
   static_assert(hca::kMaxBatch == 64);

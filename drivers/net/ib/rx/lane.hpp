@@ -5,19 +5,24 @@
 
 #include <atomic>
 
+#include "alarm.hpp"
 #include "rx/buffers.hpp"
 
 namespace ibpmd::driver {
 
 struct RxInbox {
+  explicit RxInbox(const Alarm& port_alarm) noexcept : alarm{port_alarm} {}
+
   // For whoever has just added packets, or has just asked for an interrupt while there are some.
   void interrupt_if_wanted() noexcept {
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    if (wants_interrupt.load(std::memory_order_relaxed) && wants_interrupt.exchange(false)) {
-      eventfd_write(eventfd, 1);
-    }
+    if (!wants_interrupt.load(std::memory_order_relaxed)) return;
+    // The eventfd is the primary's, so its service passes the interrupt on.
+    if (this_process() != Process::kPrimary) return alarm.wake();
+    if (wants_interrupt.exchange(false)) eventfd_write(eventfd, 1);
   }
 
+  const Alarm& alarm;
   std::atomic<bool> started{false};
   std::atomic<bool> wants_interrupt{false};
   int eventfd = -1;  // Only for a port that was configured with receive interrupts.
@@ -48,6 +53,22 @@ struct alignas(RTE_CACHE_LINE_SIZE) RxLane : OnNode {
   }
   void give_back_chain(rte_mbuf* chain) const noexcept {
     unlink_chain(chain, [this](rte_mbuf* mbuf) { give_back(&mbuf, 1); });
+  }
+
+  // With both of its ends at rest: the mbufs in its two rings.
+  [[nodiscard]] std::uint32_t count_mbufs() const noexcept {
+    rte_ring_zc_data found{};
+    const unsigned count = rte_ring_dequeue_zc_burst_elem_start(packets.get(), sizeof(RxDescriptor),
+                                                                packets->capacity, &found, nullptr);
+    std::uint32_t mbufs = entries_in(*fill);
+    for (unsigned at = 0; at < count; ++at) {
+      const RxDescriptor& desc = at < found.n1
+                                     ? static_cast<RxDescriptor*>(found.ptr1)[at]
+                                     : static_cast<RxDescriptor*>(found.ptr2)[at - found.n1];
+      mbufs += mbufs_to_hold(desc.completion().length, source->pool());
+    }
+    if (count != 0) rte_ring_dequeue_zc_elem_finish(packets.get(), 0);
+    return mbufs;
   }
 
   const SpscRing packets;

@@ -54,7 +54,7 @@ class RxQpOn final : public RxQp {
     deliver();
   }
 
-  unsigned poll(Role role, unsigned most) noexcept override {
+  [[gnu::noinline]] unsigned poll(Role role, unsigned most) noexcept {
     if (!lock_.try_lock()) return 0;
     if (most != 0) polls_[raw(role)].add();  // The watchdog takes a poll to have read the CQ.
     unsigned total = 0;
@@ -71,20 +71,42 @@ class RxQpOn final : public RxQp {
     return total;
   }
 
-  int receive(const Framer& framer, rte_mbuf** frames, std::uint16_t room) noexcept override {
+  int receive(const Framer& framer, rte_mbuf** frames, std::uint16_t room) noexcept {
     return with_simd(simd_, [this, &framer, frames, room](auto level) {
       return this->receive_directly<level>(framer, frames, room);
     });
   }
 
-  bool arm(std::uint32_t events) noexcept override {
+  bool arm(std::uint32_t events) noexcept {
     if (!lock_.try_lock()) return false;
     const bool armed = ring_.arm(events);
     lock_.unlock();
     return armed;
   }
 
-  void retire() noexcept override { slots_.retire(); }
+  void retire() noexcept { slots_.retire(); }
+
+  void repair() noexcept {
+    const auto [consumed, posted] = ring_.repair();
+    slots_.repair(consumed, posted);
+    dispatcher_.repair();
+    exceptions_.undo_push();
+    if (is_simple_) {
+      // receive() may have taken the mbufs of the next batch, and put empty ones in their slots.
+      const Batch batch = take_batch(kMaxBatch);
+      for (unsigned index = 0; index < batch.size; ++index) buffers_.push(slots_.at(index).front());
+      ring_.consume(batch);
+      slots_.vacate(batch.size);
+      counters_[Stat::kRxFlushed].add(batch.size);
+    }
+    deliver();
+    lock_.unlock();
+  }
+
+  std::uint32_t take_stock() noexcept {
+    dispatcher_.expect_buffers();
+    return slots_.posted() * buffers_.mbufs_per_entry() + buffers_.spare();
+  }
 
  private:
   [[nodiscard, gnu::always_inline]] Batch take_batch(unsigned limit) noexcept {
@@ -104,6 +126,7 @@ class RxQpOn final : public RxQp {
       dispatch_chains(batch);
     }
     ring_.consume(batch);
+    keep_store_order();
     slots_.vacate(batch.size);
     counters_[Stat::kRxArrivals].add(batch.size);
   }
@@ -407,13 +430,48 @@ class RxQpOn final : public RxQp {
   Dispatcher dispatcher_;
 };
 
+using DirectRxQp = RxQpOn<hca::Mlx5ReceiveRing>;
+using VerbsRxQp = RxQpOn<hca::VerbsReceiveRing>;
+
+[[gnu::always_inline]] inline auto on_its_ring(RxQp& qp, const auto& work) noexcept {
+  if (qp.access() == hca::Access::kDirect) [[likely]] {
+    return work(static_cast<DirectRxQp&>(qp));
+  }
+  return work(static_cast<VerbsRxQp&>(qp));
+}
+
 }  // namespace
 
 std::unique_ptr<RxQp> RxQp::make(const RxQpSetup& setup) {
   if (setup.access == hca::Access::kDirect) {
-    return std::unique_ptr<RxQp>{new (Node{setup.node}) RxQpOn<hca::Mlx5ReceiveRing>{setup}};
+    return std::unique_ptr<RxQp>{new (Node{setup.node}) DirectRxQp{setup}};
   }
-  return std::unique_ptr<RxQp>{new (Node{setup.node}) RxQpOn<hca::VerbsReceiveRing>{setup}};
+  return std::unique_ptr<RxQp>{new (Node{setup.node}) VerbsRxQp{setup}};
 }
+
+void RxQp::operator delete(RxQp* qp, std::destroying_delete_t) noexcept {
+  on_its_ring(*qp, [](auto& whole) { std::destroy_at(&whole); });
+  rte_free(qp);
+}
+
+unsigned RxQp::poll(Role role, unsigned most) noexcept {
+  return on_its_ring(*this, [&](auto& qp) { return qp.poll(role, most); });
+}
+
+int RxQp::receive(const Framer& framer, rte_mbuf** frames, std::uint16_t room) noexcept {
+  return on_its_ring(*this, [&](auto& qp) { return qp.receive(framer, frames, room); });
+}
+
+bool RxQp::arm(std::uint32_t events) noexcept {
+  return on_its_ring(*this, [&](auto& qp) { return qp.arm(events); });
+}
+
+void RxQp::retire() noexcept {
+  return on_its_ring(*this, [&](auto& qp) { return qp.retire(); });
+}
+
+void RxQp::repair() noexcept { static_cast<DirectRxQp*>(this)->repair(); }
+
+std::uint32_t RxQp::take_stock() noexcept { return static_cast<DirectRxQp*>(this)->take_stock(); }
 
 }  // namespace ibpmd::driver

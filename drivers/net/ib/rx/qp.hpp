@@ -35,7 +35,8 @@ struct RxQpSetup {
   hca::CompletionFault& fault;
 };
 
-// Polling is a role that any thread may play, one at a time.
+// Polling is a role that any thread may play, one at a time. Its methods pass on to the class for
+// its kind of ring, as TxQp's do.
 class RxQp : public OnNode {
  public:
   // A helper is a queue whose own QP is another.
@@ -44,11 +45,12 @@ class RxQp : public OnNode {
 
   // Posts the spare buffers.
   [[nodiscard]] static std::unique_ptr<RxQp> make(const RxQpSetup& setup);
-  virtual ~RxQp() = default;
+  static void operator delete(RxQp* qp, std::destroying_delete_t) noexcept;
+  static void operator delete(void* memory, Node) noexcept { rte_free(memory); }
 
   // Moves up to `most` datagrams, a batch at most, to the queues' lanes, and posts the buffers that
   // the queues have given back. It never touches a pool. Returns 0 if another thread is polling.
-  virtual unsigned poll(Role role, unsigned most = hca::kMaxBatch) noexcept = 0;
+  unsigned poll(Role role, unsigned most = hca::kMaxBatch) noexcept;
 
   // Whether receive() is worth a try: there is one queue, and no RSS, rule or poller lcore.
   [[nodiscard]] bool may_skip_lanes() const noexcept {
@@ -56,9 +58,9 @@ class RxQp : public OnNode {
   }
   // For rx_burst: makes frames of what has arrived, and refills from the pool. kDeclined if the
   // queue's lane has packets, which come first.
-  [[nodiscard]] virtual int receive(const Framer& framer, rte_mbuf** frames,
-                                    std::uint16_t room) noexcept = 0;
+  [[nodiscard]] int receive(const Framer& framer, rte_mbuf** frames, std::uint16_t room) noexcept;
 
+  [[nodiscard]] hca::Access access() const noexcept { return access_; }
   [[nodiscard]] bool has_one_queue() const noexcept { return has_one_queue_; }
   [[nodiscard]] bool runs_on_service() const noexcept {
     return on_service_.load(std::memory_order_relaxed);
@@ -66,9 +68,9 @@ class RxQp : public OnNode {
 
   // The rest is for the holder of the port's control lock.
 
-  // `sorts`: RSS or a flow rule is in use.
-  void set_mode(bool on_service, bool sorts) noexcept {
-    const bool may_skip = is_simple_ && !on_service && !sorts;
+  // `needs_lanes`: as when RSS or a flow rule is in use.
+  void set_mode(bool on_service, bool needs_lanes) noexcept {
+    const bool may_skip = is_simple_ && !on_service && !needs_lanes;
     if (runs_on_service() != on_service) on_service_.store(on_service, std::memory_order_relaxed);
     if (may_skip_lanes() != may_skip) may_skip_lanes_.store(may_skip, std::memory_order_relaxed);
   }
@@ -77,9 +79,17 @@ class RxQp : public OnNode {
   void resume() noexcept { lock_.unlock(); }
   // Asks for a completion event; poll once more afterwards. `events` is how many the CQ has raised.
   // False if somebody is polling.
-  [[nodiscard]] virtual bool arm(std::uint32_t events) noexcept = 0;
+  [[nodiscard]] bool arm(std::uint32_t events) noexcept;
   // Once nobody polls any more: the posted buffers become spare.
-  virtual void retire() noexcept = 0;
+  void retire() noexcept;
+
+  // These three are for secondary processes, and so for the direct path.
+
+  [[nodiscard]] Process poller() const noexcept { return lock_.holder(); }
+  // After that one has died. It frees the lock.
+  void repair() noexcept;
+  // While paused: the mbufs that are posted or spare. It then looks for more in every lane.
+  [[nodiscard]] std::uint32_t take_stock() noexcept;
 
   // Copies of ARP and ND.
   [[nodiscard]] ExceptionRing& exceptions() noexcept { return exceptions_; }
@@ -94,14 +104,17 @@ class RxQp : public OnNode {
 
  protected:
   explicit RxQp(const RxQpSetup& setup)
-      : has_one_queue_{setup.lanes.size() == 1},
+      : access_{setup.access},
+        has_one_queue_{setup.lanes.size() == 1},
         is_simple_{has_one_queue_ && setup.buffers.is_uniform() && setup.timestamp_offset < 0},
         // NOLINTNEXTLINE(bugprone-throw-keyword-missing): it goes by the name.
         exceptions_{setup.node, setup.is_first ? 256U : 64U} {}
+  ~RxQp() = default;
 
   // Every rx_burst reads these, so they share no line with what the poller writes.
   std::atomic<bool> on_service_{false};
   std::atomic<bool> may_skip_lanes_{false};
+  const hca::Access access_;
   const bool has_one_queue_;
   const bool is_simple_;
   alignas(RTE_CACHE_LINE_SIZE) TryLock lock_;

@@ -138,9 +138,32 @@ std::size_t make_frames(const RxQueue& rx, std::span<const RxDescriptor> descs,
   return static_cast<int>(count);
 }
 
+// Gives QPs new buffers for those that a secondary process took with it.
+[[gnu::cold, gnu::noinline]] void make_up_buffers(RxQueue& rx) noexcept {
+  for (std::uint64_t rest = rx.short_qps; rest != 0; rest &= rest - 1) {
+    const RxLane& lane = *rx.lane(std::countr_zero(rest));
+    std::uint32_t missing = lane.source->missing();
+    if (missing == 0) rx.short_qps &= ~set_of_one(std::countr_zero(rest));
+    std::array<rte_mbuf*, hca::kMaxBatch> room;
+    const auto fresh = std::span{room}.first(std::min(missing, hca::kMaxBatch));
+    // The fill ring has room for just one batch more than the lane's packets.
+    if (missing == 0 || entries_in(*lane.fill) != 0 || !allocate_mbufs(rx.pool, fresh)) continue;
+    const auto can_post = [&](const rte_mbuf* mbuf) { return lane.source->can_post(mbuf); };
+    if (std::ranges::all_of(fresh, can_post) &&
+        lane.source->missing().compare_exchange_strong(missing, missing - fresh.size())) {
+      lane.give_back(fresh.data(), fresh.size());
+    } else {
+      for (rte_mbuf* mbuf : fresh) rte_mbuf_raw_free(mbuf);
+    }
+  }
+}
+
 [[gnu::noinline]] int receive_through_lanes(RxQueue& rx, rte_mbuf** frames,
                                             unsigned room) noexcept {
   rx.lane_reads.add();
+  if (rx.short_qps.load(std::memory_order_relaxed) != 0) [[unlikely]] {
+    make_up_buffers(rx);
+  }
   const RxLane& own = *rx.lane(rx.own_qp);
   if (!rx.qp->runs_on_service()) {
     // With one queue, polling ahead of the reader would only move the backlog into its lane.
@@ -165,18 +188,28 @@ std::size_t make_frames(const RxQueue& rx, std::span<const RxDescriptor> descs,
   return count;
 }
 
-}  // namespace
-
-std::uint16_t rx_burst(void* queue, rte_mbuf** frames, std::uint16_t room) noexcept {
-  auto& rx = *static_cast<RxQueue*>(queue);
-  if (!rx.gate.enter()) return 0;
+[[gnu::always_inline]] inline int receive(RxQueue& rx, rte_mbuf** frames,
+                                          std::uint16_t room) noexcept {
   int count = rx.qp->may_skip_lanes() ? rx.qp->receive(rx.framer, frames, room) : RxQp::kDeclined;
   if (count == RxQp::kDeclined) count = receive_through_lanes(rx, frames, room);
   if (rx.annotations != 0) [[unlikely]] {
     count = annotate_all(rx, frames, count);
   }
+  return count;
+}
+
+}  // namespace
+
+std::uint16_t rx_burst(void* queue, rte_mbuf** frames, std::uint16_t room) noexcept {
+  auto& rx = *static_cast<RxQueue*>(queue);
+  if (!rx.gate.enter()) return 0;
+  const int count = receive(rx, frames, room);
   rx.gate.leave();
   return static_cast<std::uint16_t>(count);
+}
+
+std::uint16_t receive_behind_gate(RxQueue& rx, rte_mbuf** frames, std::uint16_t room) noexcept {
+  return static_cast<std::uint16_t>(receive(rx, frames, room));
 }
 
 void RxQueue::make_lanes(int node, unsigned qps, bool scatter) {
@@ -216,6 +249,14 @@ unsigned RxQueue::flush() noexcept {
     }
   }
   return count;
+}
+
+void RxQueue::repair() noexcept {
+  for (std::size_t from = 0; from < all_qps.size(); ++from) {
+    undo_dequeue(*lane(from)->packets);
+    undo_enqueue(*lane(from)->fill);
+  }
+  unfinished = set_of_first(all_qps.size());
 }
 
 std::uint32_t rx_queue_count(void* queue) noexcept {

@@ -6,14 +6,22 @@
 #include "gate.hpp"
 #include "rx/offloads.hpp"
 #include "rx/qp.hpp"
+#include "snapshot.hpp"
 
 namespace ibpmd::driver {
 
 // Queue `q` of a port with `n` QPs has QP `q % n` as its own. It polls that one, and reads the
 // lanes of all.
 struct alignas(RTE_CACHE_LINE_SIZE) RxQueue : OnNode {
-  RxQueue(std::uint16_t number, Counters& own_counters, rte_mempool* mbufs, std::uint16_t size)
-      : counters{own_counters}, pool{mbufs}, index{number}, descriptors{size} {}
+  RxQueue(Snapshot& port_snapshot, std::uint16_t port_number, std::uint16_t number,
+          rte_mempool* mbufs, std::uint16_t size)
+      : port{port_snapshot},
+        counters{port_snapshot.counted.rx[number]},
+        pool{mbufs},
+        port_id{port_number},
+        index{number},
+        descriptors{size},
+        inbox{port_snapshot.alarm} {}
 
   // For any thread.
   [[nodiscard]] RxLane* lane(std::size_t from_qp) const noexcept {
@@ -27,6 +35,9 @@ struct alignas(RTE_CACHE_LINE_SIZE) RxQueue : OnNode {
   void make_lanes(int node, unsigned qps, bool scatter);
   // Gives back the buffers of the packets in its lanes, and returns how many packets those were.
   unsigned flush() noexcept;
+
+  // After a secondary process has died behind the gate.
+  void repair() noexcept;
 
   Gate gate;
   Counter lane_reads;
@@ -42,12 +53,15 @@ struct alignas(RTE_CACHE_LINE_SIZE) RxQueue : OnNode {
   std::uint64_t timestamp_flag = 0;
 
   std::uint8_t next_lane = 0;
-  std::uint64_t unfinished = 0;           // Lanes of other QPs that may still hold packets.
-  std::atomic<std::uint64_t> adopted{0};  // QPs that nobody else polls. The service sets it.
-  std::atomic<bool> is_asleep{false};     // From enabling its interrupt to disabling it.
+  std::uint64_t unfinished = 0;             // Lanes of other QPs that may still hold packets.
+  std::atomic<std::uint64_t> adopted{0};    // QPs that nobody else polls. The service sets it.
+  std::atomic<std::uint64_t> short_qps{0};  // Those that miss buffers of its pool. Likewise.
+  std::atomic<bool> is_asleep{false};       // From enabling its interrupt to disabling it.
 
+  const Snapshot& port;
   Counters& counters;
   rte_mempool* pool;
+  const std::uint16_t port_id;
   const std::uint16_t index;
   const std::uint16_t descriptors;
   bool deferred_start = false;
@@ -59,6 +73,8 @@ struct alignas(RTE_CACHE_LINE_SIZE) RxQueue : OnNode {
 };
 
 std::uint16_t rx_burst(void* queue, rte_mbuf** frames, std::uint16_t room) noexcept;
+// For a secondary process, which has its own way through the gate.
+std::uint16_t receive_behind_gate(RxQueue& rx, rte_mbuf** frames, std::uint16_t room) noexcept;
 
 // These only read, so any thread may call them. They do not count what is still in the QP.
 std::uint32_t rx_queue_count(void* queue) noexcept;

@@ -11,7 +11,7 @@ namespace ibpmd::driver {
 class RxSlots {
  public:
   // `regions` are the buffers' extents, registered.
-  RxSlots(int node, RxBuffers& buffers, std::vector<Region> regions)
+  RxSlots(int node, RxBuffers& buffers, const std::vector<Region>& regions)
       : mbufs_{make_array<rte_mbuf*>(node, buffers.entries() * buffers.mbufs_per_entry())},
         pool_{buffers.pool()},
         post_offset_{buffer_offset_of(pool_) + kPostOffset},
@@ -19,7 +19,7 @@ class RxSlots {
         vacant_{entries_},
         mbufs_per_entry_{buffers.mbufs_per_entry()},
         buffers_{buffers},
-        regions_{std::move(regions)} {}
+        regions_{shared_copy(regions)} {}
 
   [[nodiscard]] std::uint32_t vacant() const noexcept { return vacant_; }
   [[nodiscard]] std::uint32_t posted() const noexcept { return entries_ - vacant_; }
@@ -55,6 +55,7 @@ class RxSlots {
       } else {
         point_at(batch, fresh);
       }
+      keep_store_order();
       ring.post(batch);
       vacant_ -= batch.size;
       left -= batch.size;
@@ -96,6 +97,21 @@ class RxSlots {
     return true;
   }
 
+  // After its user has died, and the ring has been repaired. The next batch may have been half
+  // dispatched: linked into chains, or dropped and made spare.
+  void repair(std::uint32_t consumed, std::uint32_t posted) noexcept {
+    next_ = consumed & (entries_ - 1);
+    vacant_ = entries_ - posted;
+    for (unsigned index = 0; index < std::min({posted, entries_before_wrap(), hca::kMaxBatch});
+         ++index) {
+      for (rte_mbuf* mbuf : at(index)) {
+        mbuf->next = nullptr;
+        mbuf->nb_segs = 1;
+        buffers_.forget(mbuf);
+      }
+    }
+  }
+
   // Makes every buffer spare. The adapter may write to them until it has let go of the QP.
   void retire() noexcept {
     for (; posted() != 0; vacate(1)) {
@@ -127,7 +143,7 @@ class RxSlots {
   std::uint32_t vacant_;  // The slots just before `next_`.
   const std::uint32_t mbufs_per_entry_;
   RxBuffers& buffers_;
-  const std::vector<Region> regions_;
+  const SharedVector<Region> regions_;
   std::array<rte_mbuf*, hca::kMaxBatch> scratch_{};
 };
 

@@ -3,19 +3,24 @@
 
 #include <atomic>
 
+#include "multiprocess/process.hpp"
+
 namespace ibpmd::driver {
 
 class TryLock {
  public:
   [[nodiscard]] bool try_lock() noexcept {
-    return !held_.load(std::memory_order_relaxed) &&
-           !held_.exchange(true, std::memory_order_acquire);
+    Process nobody = Process::kNobody;
+    return holder_.load(std::memory_order_relaxed) == nobody &&
+           holder_.compare_exchange_strong(nobody, this_process(), std::memory_order_acquire);
   }
 
-  void unlock() noexcept { held_.store(false, std::memory_order_release); }
+  void unlock() noexcept { holder_.store(Process::kNobody, std::memory_order_release); }
+
+  [[nodiscard]] Process holder() const noexcept { return holder_.load(std::memory_order_acquire); }
 
  private:
-  std::atomic<bool> held_{false};
+  std::atomic<Process> holder_{Process::kNobody};
 };
 
 }  // namespace ibpmd::driver

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "hca/rings.hpp"
 
@@ -35,6 +36,8 @@ class CopyBuffer {
 
   [[nodiscard]] Mark mark() const noexcept { return head_; }
   void release_until(Mark mark) noexcept { tail_ = mark; }
+  // Takes back what was taken after `mark`; with nothing, all that has not been released.
+  void rewind(std::optional<Mark> mark) noexcept { head_ = mark.value_or(tail_); }
 
  private:
   static std::uint32_t rounded(std::uint32_t length) noexcept { return (length + 63) & ~63U; }

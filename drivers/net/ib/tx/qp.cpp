@@ -17,18 +17,18 @@ class TxQpOn final : public TxQp {
         simd_{setup.simd},
         simple_{setup} {}
 
-  std::uint16_t send_simple(rte_mbuf** frames, std::uint16_t count) noexcept override {
+  std::uint16_t send_simple(rte_mbuf** frames, std::uint16_t count) noexcept {
     return simple_.has_steered() ? send<Lookup::kSteering>(frames, count)
                                  : send<Lookup::kAtOnce>(frames, count);
   }
 
-  std::uint16_t post_simple(rte_mbuf** frames, std::uint16_t count) noexcept override {
+  std::uint16_t post_simple(rte_mbuf** frames, std::uint16_t count) noexcept {
     follow_regions();
     return with_simd(simd_,
                      [&](auto level) { return post_run<Lookup::kInFull, level>(frames, count); });
   }
 
-  bool post_chain(rte_mbuf* chain, const ipoib::Outbound& outbound) noexcept override {
+  bool post_chain(rte_mbuf* chain, const ipoib::Outbound& outbound) noexcept {
     follow_regions();
     std::array<hca::Sge, hca::kMaxSendSges> sges;
     const unsigned count = gather(chain, ipoib::kEthernetHeaderSize, outbound.length, sges);
@@ -43,7 +43,7 @@ class TxQpOn final : public TxQp {
   }
 
   void post_offloaded(rte_mbuf* chain, const OffloadedFrames& frames,
-                      const ipoib::Outbound& outbound) noexcept override {
+                      const ipoib::Outbound& outbound) noexcept {
     // For less, a second read by the adapter costs more than the copy.
     constexpr std::uint32_t kShortestPointedAt = 128;
     constexpr std::uint32_t kEthernet = ipoib::kEthernetHeaderSize;
@@ -68,22 +68,32 @@ class TxQpOn final : public TxQp {
   }
 
   void post_copy(ipoib::Route route, std::uint16_t ether_type, ByteView payload,
-                 std::uint32_t frame_length) noexcept override {
+                 std::uint32_t frame_length) noexcept {
     const hca::Sge sge = copies_.sge(payload.data(), payload.size());
     slots_.hold_copy(ring().written(), copies_, frame_length);
     post_sges(route, ether_type, {&sge, payload.empty() ? 0U : 1U}, frame_length);
   }
 
-  void commit(bool signal) noexcept override { ring_doorbell(signal); }
+  void commit(bool signal) noexcept { ring_doorbell(signal); }
 
-  [[nodiscard]] std::uint32_t room() const noexcept override {
+  [[nodiscard]] std::uint32_t room() const noexcept {
     return slots_.entries() - (ring().written() - slots_.oldest());
   }
 
-  Progress poll() noexcept override {
+  Progress poll() noexcept {
     if (signalled_ != ring().seen_completed()) (void)ring().completed();
     publish_progress();
     return {ring().written(), ring().seen_completed()};
+  }
+
+  void ring_at(void* page) noexcept { ring().ring_at(page); }
+
+  void repair() noexcept {
+    signalled_ = ring().repair(committed_);
+    slots_.repair(committed_, copies_);
+    simple_.forget_model();
+    simple_.set_window({});
+    publish_progress();
   }
 
  private:
@@ -141,7 +151,9 @@ class TxQpOn final : public TxQp {
         ring().end_run(run, 1);
       }
     }
+    keep_store_order();
     committed_ = ring().written();
+    keep_store_order();
     const bool signal = urgent || committed_ - signalled_ >= Ring::kSignalEvery || room() == 0;
     if (signal) signalled_ = committed_;
     publish_progress();
@@ -227,14 +239,68 @@ class TxQpOn final : public TxQp {
   SimplePath<Ring> simple_;
 };
 
+using DirectTxQp = TxQpOn<hca::Mlx5SendRing>;
+using VerbsTxQp = TxQpOn<hca::VerbsSendRing>;
+
+[[gnu::always_inline]] inline auto on_its_ring(TxQp& qp, const auto& work) noexcept {
+  if (qp.access() == hca::Access::kDirect) [[likely]] {
+    return work(static_cast<DirectTxQp&>(qp));
+  }
+  return work(static_cast<VerbsTxQp&>(qp));
+}
+
 }  // namespace
 
 std::unique_ptr<TxQp> TxQp::make(const TxQpSetup& setup) {
   if (setup.access == hca::Access::kDirect) {
-    return std::unique_ptr<TxQp>{new (Node{setup.node}) TxQpOn<hca::Mlx5SendRing>{setup}};
+    return std::unique_ptr<TxQp>{new (Node{setup.node}) DirectTxQp{setup}};
   }
-  return std::unique_ptr<TxQp>{new (Node{setup.node}) TxQpOn<hca::VerbsSendRing>{setup}};
+  return std::unique_ptr<TxQp>{new (Node{setup.node}) VerbsTxQp{setup}};
 }
+
+void TxQp::operator delete(TxQp* qp, std::destroying_delete_t) noexcept {
+  on_its_ring(*qp, [](auto& whole) { std::destroy_at(&whole); });
+  rte_free(qp);
+}
+
+std::uint16_t TxQp::send_simple(rte_mbuf** frames, std::uint16_t count) noexcept {
+  return on_its_ring(*this, [&](auto& qp) { return qp.send_simple(frames, count); });
+}
+
+std::uint16_t TxQp::post_simple(rte_mbuf** frames, std::uint16_t count) noexcept {
+  return on_its_ring(*this, [&](auto& qp) { return qp.post_simple(frames, count); });
+}
+
+bool TxQp::post_chain(rte_mbuf* chain, const ipoib::Outbound& outbound) noexcept {
+  return on_its_ring(*this, [&](auto& qp) { return qp.post_chain(chain, outbound); });
+}
+
+void TxQp::post_offloaded(rte_mbuf* chain, const OffloadedFrames& frames,
+                          const ipoib::Outbound& outbound) noexcept {
+  return on_its_ring(*this, [&](auto& qp) { return qp.post_offloaded(chain, frames, outbound); });
+}
+
+void TxQp::post_copy(ipoib::Route route, std::uint16_t ether_type, ByteView payload,
+                     std::uint32_t frame_length) noexcept {
+  return on_its_ring(
+      *this, [&](auto& qp) { return qp.post_copy(route, ether_type, payload, frame_length); });
+}
+
+void TxQp::commit(bool signal) noexcept {
+  return on_its_ring(*this, [&](auto& qp) { return qp.commit(signal); });
+}
+
+std::uint32_t TxQp::room() noexcept {
+  return on_its_ring(*this, [&](auto& qp) { return qp.room(); });
+}
+
+TxQp::Progress TxQp::poll() noexcept {
+  return on_its_ring(*this, [&](auto& qp) { return qp.poll(); });
+}
+
+void TxQp::ring_at(void* page) noexcept { static_cast<DirectTxQp*>(this)->ring_at(page); }
+
+void TxQp::repair() noexcept { static_cast<DirectTxQp*>(this)->repair(); }
 
 void TxQp::retire(SentMbufs& sent) noexcept {
   const Progress progress = poll();

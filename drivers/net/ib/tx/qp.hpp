@@ -28,6 +28,7 @@ struct TxQpSetup {
 };
 
 // For one thread at a time. It never writes to an mbuf, so those may be shared.
+// Its methods pass on to the class for its kind of ring. A vtable would be one process's alone.
 class TxQp : public OnNode {
  public:
   // WQEs, counted from the first ever.
@@ -37,13 +38,13 @@ class TxQp : public OnNode {
   };
 
   [[nodiscard]] static std::unique_ptr<TxQp> make(const TxQpSetup& setup);
-  virtual ~TxQp() = default;
+  static void operator delete(TxQp* qp, std::destroying_delete_t) noexcept;
+  static void operator delete(void* memory, Node) noexcept { rte_free(memory); }
 
   // These free mbufs, so they are for the application's calls alone.
 
   // A whole burst on the simple path. If it takes fewer frames, the caller must commit().
-  [[nodiscard]] virtual std::uint16_t send_simple(rte_mbuf** frames,
-                                                  std::uint16_t count) noexcept = 0;
+  [[nodiscard]] std::uint16_t send_simple(rte_mbuf** frames, std::uint16_t count) noexcept;
   // Frees the mbufs of up to `most` completed WQEs, and returns how many those were.
   std::uint32_t release(std::uint32_t most = UINT32_MAX) noexcept {
     return slots_.release(poll().completed, most, copies_);
@@ -52,20 +53,18 @@ class TxQp : public OnNode {
   // These write WQEs, and count their frames as sent. Routes must have been through steer().
 
   // The simple path for as many frames as it takes, with a thorough search for their routes.
-  [[nodiscard]] virtual std::uint16_t post_simple(rte_mbuf** frames,
-                                                  std::uint16_t count) noexcept = 0;
+  [[nodiscard]] std::uint16_t post_simple(rte_mbuf** frames, std::uint16_t count) noexcept;
   // Points at the payload, in one WQE. False if it takes too many SGEs, or is not registered.
-  [[nodiscard]] virtual bool post_chain(rte_mbuf* chain,
-                                        const ipoib::Outbound& outbound) noexcept = 0;
+  [[nodiscard]] bool post_chain(rte_mbuf* chain, const ipoib::Outbound& outbound) noexcept;
   // Sends a copy of each frame's headers, and points at its payload where that is possible. There
   // must be room to copy them whole.
-  virtual void post_offloaded(rte_mbuf* chain, const OffloadedFrames& frames,
-                              const ipoib::Outbound& outbound) noexcept = 0;
+  void post_offloaded(rte_mbuf* chain, const OffloadedFrames& frames,
+                      const ipoib::Outbound& outbound) noexcept;
   // `payload` has just been taken from copies(). `frame_length` is 0 for the driver's own packets.
-  virtual void post_copy(ipoib::Route route, std::uint16_t ether_type, ByteView payload,
-                         std::uint32_t frame_length) noexcept = 0;
+  void post_copy(ipoib::Route route, std::uint16_t ether_type, ByteView payload,
+                 std::uint32_t frame_length) noexcept;
   // Rings the doorbell. `signal`: something waits for every WQE so far to complete.
-  virtual void commit(bool signal) noexcept = 0;
+  void commit(bool signal) noexcept;
 
   // `head` is the first kOutboundPeek bytes of the frame.
   [[nodiscard]] ipoib::Outbound steer(ipoib::Outbound outbound,
@@ -75,34 +74,50 @@ class TxQp : public OnNode {
         std::min(outbound.length, ipoib::kOutboundPeek - ipoib::kEthernetHeaderSize));
     return outbound;
   }
-  [[nodiscard]] virtual std::uint32_t room() const noexcept = 0;
+  [[nodiscard]] std::uint32_t room() noexcept;
   [[nodiscard]] CopyBuffer& copies() noexcept { return copies_; }
-  [[nodiscard]] bool has_room_to_copy(std::uint32_t count, std::uint32_t longest) const noexcept {
+  [[nodiscard]] bool has_room_to_copy(std::uint32_t count, std::uint32_t longest) noexcept {
     return count <= room() && CopyBuffer::room_for(count, longest) <= copies_.room();
   }
 
   // Reads the CQ, and frees nothing.
-  virtual Progress poll() noexcept = 0;
+  Progress poll() noexcept;
   // For the service: frees the completed WQEs, and moves their mbufs to `sent`.
   void set_aside(SentMbufs& sent) noexcept { slots_.set_aside(poll().completed, copies_, sent); }
   // Once nobody sends any more: the same for every WQE. Frames that have not completed count as
   // lost instead of sent.
   void retire(SentMbufs& sent) noexcept;
 
+  [[nodiscard]] hca::Access access() const noexcept { return access_; }
+
+  // These three are for secondary processes, and so for the direct path.
+
+  // Of the doorbell's page, in the uverbs file.
+  [[nodiscard]] off_t doorbell_offset() const noexcept { return doorbell_offset_; }
+  // Where the calling process has mapped that page. Null for the primary.
+  void ring_at(void* page) noexcept;
+  // After one has died in a burst. What it had committed is sent, and the rest is forgotten.
+  void repair() noexcept;
+
   // For any thread.
   [[nodiscard]] std::uint64_t mbufs_held() const noexcept { return slots_.mbufs_held(); }
 
  protected:
   explicit TxQp(const TxQpSetup& setup)
-      : counters_{setup.counters},
+      : access_{setup.access},
+        counters_{setup.counters},
         steering_{setup.steering},
         slots_{setup.node, setup.queue.entries},
-        copies_{setup.queue.buffer, setup.queue.lkey} {}
+        copies_{setup.queue.buffer, setup.queue.lkey},
+        doorbell_offset_{setup.queue.direct_qp.uar_mmap_offset} {}
+  ~TxQp() = default;
 
+  const hca::Access access_;
   Counters& counters_;
   const SteeringTable& steering_;
   TxSlots slots_;
   CopyBuffer copies_;
+  const off_t doorbell_offset_;
 };
 
 }  // namespace ibpmd::driver

@@ -62,18 +62,22 @@ namespace {
   }
 }
 
-// With no QP a queue takes nothing, until the link has been down for long: see FullPath.
+[[gnu::always_inline]] inline std::uint16_t send(TxQueue& tx, rte_mbuf** frames,
+                                                 std::uint16_t count) noexcept {
+  std::uint16_t taken = 0;
+  if (tx.has_chores || (taken = tx.qp->send_simple(frames, count)) != count) [[unlikely]] {
+    taken = tx.has_checksums ? send_with_checksums(tx, frames, count)
+                             : send_in_full(tx, frames, taken, count);
+  }
+  return taken;
+}
+
 [[gnu::noinline]] std::uint16_t send_at_closed_gate(TxQueue& tx, rte_mbuf** frames,
                                                     std::uint16_t count) noexcept {
-  if (tx.gate.enter_when_returned()) {
-    const std::uint16_t taken = send_in_full(tx, frames, 0, count);
-    tx.gate.leave();
-    return taken;
-  }
-  if (!tx.started || !tx.port.link_given_up.load(std::memory_order_relaxed)) return 0;
-  tx.counters.drop_outbound(ipoib::Drop::link_down, count);
-  rte_pktmbuf_free_bulk(frames, count);
-  return count;
+  if (!tx.gate.enter_when_returned()) return send_without_qp(tx, frames, count);
+  const std::uint16_t taken = send_in_full(tx, frames, 0, count);
+  tx.gate.leave();
+  return taken;
 }
 
 }  // namespace
@@ -81,13 +85,21 @@ namespace {
 std::uint16_t tx_burst(void* queue, rte_mbuf** frames, std::uint16_t count) noexcept {
   auto& tx = *static_cast<TxQueue*>(queue);
   if (!tx.gate.enter()) return send_at_closed_gate(tx, frames, count);
-  std::uint16_t taken = 0;
-  if (tx.has_chores || (taken = tx.qp->send_simple(frames, count)) != count) [[unlikely]] {
-    taken = tx.has_checksums ? send_with_checksums(tx, frames, count)
-                             : send_in_full(tx, frames, taken, count);
-  }
+  const std::uint16_t taken = send(tx, frames, count);
   tx.gate.leave();
   return taken;
+}
+
+std::uint16_t send_behind_gate(TxQueue& tx, rte_mbuf** frames, std::uint16_t count) noexcept {
+  return send(tx, frames, count);
+}
+
+// It takes nothing, until the link has been down for long: see FullPath.
+std::uint16_t send_without_qp(TxQueue& tx, rte_mbuf** frames, std::uint16_t count) noexcept {
+  if (!tx.started || !tx.port.link_given_up.load(std::memory_order_relaxed)) return 0;
+  tx.counters.drop_outbound(ipoib::Drop::link_down, count);
+  rte_pktmbuf_free_bulk(frames, count);
+  return count;
 }
 
 int tx_done_cleanup(void* queue, std::uint32_t most) noexcept {
@@ -150,6 +162,16 @@ void TxQueue::resume() noexcept {
 
 void TxQueue::discard_waiting() noexcept {
   counters[Stat::kTxFlushed].add(room.clear());
+  publish();
+}
+
+void TxQueue::repair() noexcept {
+  qp->repair();
+  sent.recount();
+  exceptions.undo_push();
+  undo_dequeue(*answers);
+  counters[Stat::kTxFlushed].add(room.frames());
+  std::construct_at(&room, counters);  // Its lists may be half linked.
   publish();
 }
 

@@ -18,9 +18,12 @@ struct alignas(RTE_CACHE_LINE_SIZE) TxQueue : OnNode {
   };
   enum class Waiting : std::uint8_t { kNothing, kForAnswers, kToBeSent };
 
-  TxQueue(int node, Snapshot& port_snapshot, std::uint16_t index, std::uint16_t size)
+  TxQueue(int node, Snapshot& port_snapshot, std::uint16_t port_number, std::uint16_t number,
+          std::uint16_t size)
       : port{port_snapshot},
-        counters{port_snapshot.counted.tx[index]},
+        counters{port_snapshot.counted.tx[number]},
+        port_id{port_number},
+        index{number},
         descriptors{size},
         sent{node, size},
         // NOLINTNEXTLINE(bugprone-throw-keyword-missing): it goes by the name.
@@ -39,6 +42,8 @@ struct alignas(RTE_CACHE_LINE_SIZE) TxQueue : OnNode {
   // With the gate empty: after the QP has changed, and when the queue or the port has stopped.
   void resume() noexcept;
   void discard_waiting() noexcept;
+  // After a secondary process has died behind the gate. The frames that waited are lost.
+  void repair() noexcept;
   // For the application's calls, behind the gate: frees up to `most` packets, those of the
   // unsignalled tail too, for which it waits a moment.
   std::uint32_t clean_up(std::uint32_t most) noexcept;
@@ -61,6 +66,8 @@ struct alignas(RTE_CACHE_LINE_SIZE) TxQueue : OnNode {
 
   Snapshot& port;
   Counters& counters;
+  const std::uint16_t port_id;
+  const std::uint16_t index;
   const std::uint16_t descriptors;
   bool deferred_start = false;
   bool is_set_up = true;  // If not, it only keeps the place for a set-up at run time.
@@ -72,6 +79,9 @@ struct alignas(RTE_CACHE_LINE_SIZE) TxQueue : OnNode {
 };
 
 std::uint16_t tx_burst(void* queue, rte_mbuf** frames, std::uint16_t count) noexcept;
+// Its two cases, for a secondary process, which has its own way through the gate.
+std::uint16_t send_behind_gate(TxQueue& tx, rte_mbuf** frames, std::uint16_t count) noexcept;
+std::uint16_t send_without_qp(TxQueue& tx, rte_mbuf** frames, std::uint16_t count) noexcept;
 int tx_done_cleanup(void* queue, std::uint32_t most) noexcept;
 // It only reads, so any thread may call it.
 int tx_descriptor_status(void* queue, std::uint16_t offset) noexcept;

@@ -34,6 +34,11 @@ class SimpleMbufs {
     origin_ = origin_of(simple, origin_offset());
   }
 
+  void forget_model() noexcept {
+    pool_ = nullptr;
+    origin_ = U32x4{};
+  }
+
   [[nodiscard, gnu::always_inline]] bool takes(const rte_mbuf* mbuf) const noexcept {
     if (mbuf->pool != pool_ || !starts_simple(mbuf)) [[unlikely]] {
       return false;

@@ -37,6 +37,7 @@ class SimplePath {
 
   // It takes only mbufs like this one.
   void set_model(const rte_mbuf* simple) noexcept { mbufs_.set_model(simple); }
+  void forget_model() noexcept { mbufs_.forget_model(); }
 
   // It points only into this region, less its end: any frame that starts there lies in it whole.
   [[nodiscard]] const Region& window() const noexcept { return window_; }

@@ -4,6 +4,7 @@
 
 #include "counters.hpp"
 #include "memory/dpdk_memory.hpp"
+#include "multiprocess/process.hpp"
 #include "simd.hpp"
 #include "tx/copy_buffer.hpp"
 
@@ -27,13 +28,20 @@ class SentMbufs {
   template <class Dispose>
   std::uint32_t give_up(const Dispose& dispose, std::uint32_t most = UINT32_MAX) noexcept {
     const std::uint32_t count = std::min(count_, most);
-    for (rte_mbuf* chain : std::span{chains_.get() + (count_ -= count), count}) {
+    count_ -= count;
+    keep_store_order();
+    for (rte_mbuf* chain : std::span{chains_.get() + count_, count}) {
       segments_.subtract(chain->nb_segs);
       dispose(chain);
     }
     return count;
   }
   std::uint32_t free(std::uint32_t most) noexcept { return give_up(rte_pktmbuf_free, most); }
+  // After its user has died in give_up().
+  void recount() noexcept {
+    segments_.set(0);
+    for (const rte_mbuf* chain : std::span{chains_.get(), count_}) segments_.add(chain->nb_segs);
+  }
 
  private:
   const DpdkArray<rte_mbuf*> chains_;
@@ -91,7 +99,7 @@ class TxSlots {
                                           CopyBuffer& copies) noexcept {
     std::uint32_t packets = 0;
     std::uint64_t segments = 0;
-    for (; oldest_ != end && oldest_ != simple_from_ && packets < most; ++oldest_) {
+    while (oldest_ != end && oldest_ != simple_from_ && packets < most) {
       if (rte_mbuf* chain = vacate_oldest(copies)) {
         ++packets;
         segments += chain->nb_segs;
@@ -101,10 +109,11 @@ class TxSlots {
     while (oldest_ != end && packets < most) {
       const std::uint32_t at = oldest_ & mask_;
       const std::uint32_t count = std::min({end - oldest_, entries() - at, most - packets});
+      simple_from_ = oldest_ += count;
+      keep_store_order();
       rte_mempool_put_bulk(pool_, reinterpret_cast<void**>(&mbufs_[at]), count);
       packets += count;
       segments += count;
-      simple_from_ = oldest_ += count;
     }
     held_.subtract(segments);
     return packets;
@@ -112,13 +121,30 @@ class TxSlots {
 
   // The same without touching a pool.
   void set_aside(std::uint32_t end, CopyBuffer& copies, SentMbufs& sent) noexcept {
-    for (; oldest_ != end; ++oldest_) {
+    while (oldest_ != end) {
       if (oldest_ == simple_from_) ++simple_from_;
       if (rte_mbuf* chain = vacate_oldest(copies)) {
         held_.subtract(chain->nb_segs);
         sent.add(chain);
       }
     }
+  }
+
+  // After its user has died: forgets the entries from `end` on.
+  void repair(std::uint32_t end, CopyBuffer& copies) noexcept {
+    std::optional<CopyBuffer::Mark> last_copy;
+    std::uint64_t segments = 0;
+    for (std::uint32_t entry = oldest_; entry != end; ++entry) {
+      const rte_mbuf* chain = mbufs_[entry & mask_];
+      if (chain == nullptr) {
+        last_copy = copies_[entry & mask_].end;
+        chain = copies_[entry & mask_].chain;
+      }
+      if (chain != nullptr) segments += chain->nb_segs;
+    }
+    copies.rewind(last_copy);
+    held_.set(segments);
+    simple_from_ = end;
   }
 
   // What an entry was counted as. 0 if it is not a frame of the application's.
@@ -134,11 +160,14 @@ class TxSlots {
     rte_mbuf* chain;
   };
 
-  // Gives its copy back, and returns its mbuf or null.
-  [[nodiscard]] rte_mbuf* vacate_oldest(CopyBuffer& copies) const noexcept {
-    if (rte_mbuf* chain = mbufs_[oldest_ & mask_]) return chain;
-    copies.release_until(copies_[oldest_ & mask_].end);
-    return copies_[oldest_ & mask_].chain;
+  // Moves on, gives its copy back, and returns its mbuf or null.
+  [[nodiscard]] rte_mbuf* vacate_oldest(CopyBuffer& copies) noexcept {
+    const std::uint32_t at = oldest_ & mask_;
+    if (mbufs_[at] == nullptr) copies.release_until(copies_[at].end);
+    keep_store_order();
+    ++oldest_;
+    keep_store_order();
+    return mbufs_[at] != nullptr ? mbufs_[at] : copies_[at].chain;
   }
 
   const DpdkArray<rte_mbuf*> mbufs_;

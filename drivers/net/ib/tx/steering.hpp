@@ -1,9 +1,6 @@
 // Picks, for a peer with several receive QPs, the QP of the queue that will take a packet.
 #pragma once
 
-#include <cstdlib>
-#include <memory>
-
 #include "hca/addresses.hpp"
 #include "rx/rss.hpp"
 
@@ -14,14 +11,10 @@ class SteeringTable {
  public:
   static constexpr std::uint32_t kCapacity = 1U << 16;
 
-  // calloc leaves the pages that are never used untouched.
-  SteeringTable() : peers_{static_cast<Peer*>(std::calloc(kCapacity, sizeof(Peer))), std::free} {
-    if (!peers_) throw std::bad_alloc{};
-  }
-
-  // Both must last as long as the route. The table of `rss` holds indices into `qpns`.
+  // Both must be in shared memory, and last as long as the route. The table of `rss` holds indices
+  // into `qpns`.
   void set(std::uint32_t number, const Rss& rss, const Qpn* qpns) noexcept {
-    peers_[number] = {&rss, qpns};
+    peers_.data<Peer>()[number] = {&rss, qpns};
   }
 
   // Any route, made ready to send to. `payload` bytes follow the frame's Ethernet header.
@@ -66,10 +59,10 @@ class SteeringTable {
   };
 
   [[nodiscard]] const Peer& peer_of(ipoib::Route route) const noexcept {
-    return peers_[hca::Addresses::qpn_of(route)];
+    return peers_.data<Peer>()[hca::Addresses::qpn_of(route)];
   }
 
-  std::unique_ptr<Peer[], void (*)(void*)> peers_;
+  const SharedBuffer peers_{kCapacity * sizeof(Peer)};
 };
 
 }  // namespace ibpmd::driver

@@ -159,6 +159,7 @@ void WaitingRoom::push(Destination& destination, ByteView frame, Duration now) n
                 std::min<std::size_t>(kCellSize, frame.size() - offset));
   }
   set_cells(destination, destination.cells_ + cells_for(frame.size()));
+  ++frames_;
 }
 
 void WaitingRoom::read(const Destination& destination, std::uint32_t offset,
@@ -174,6 +175,7 @@ void WaitingRoom::pop(Destination& destination) noexcept {
   const unsigned cells = cells_for(length_of(destination));
   free_cells(destination.first_, cells);
   set_cells(destination, destination.cells_ - cells);
+  --frames_;
   last_refusal_.reset();
   if (destination.empty() && !destination.is_relayed()) forget(destination);
 }
@@ -194,6 +196,7 @@ unsigned WaitingRoom::truncate(Destination& destination, unsigned kept_cells) no
     left -= cells;
   }
   set_cells(destination, kept);
+  frames_ -= frames;
   return frames;
 }
 

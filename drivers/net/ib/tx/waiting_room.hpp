@@ -92,6 +92,7 @@ class WaitingRoom {
   explicit WaitingRoom(Counters& counters) noexcept;
 
   [[nodiscard]] bool empty() const noexcept { return own_cells_ == 0; }
+  [[nodiscard]] unsigned frames() const noexcept { return frames_; }
   [[nodiscard]] Destination* find(std::uint64_t key) const noexcept;
   // Whether it holds frames for a destination that may well answer.
   [[nodiscard]] bool has_hope(Duration now) const noexcept;
@@ -144,6 +145,7 @@ class WaitingRoom {
                                  Duration now) noexcept;
 
   Counters& counters_;
+  unsigned frames_ = 0;
   unsigned own_cells_ = 0;
   unsigned excess_cells_ = 0;
   std::uint16_t free_ = 0;

@@ -1,0 +1,82 @@
+// Memory for all that bursts reach, so that those of a secondary process can too. With hugepages it
+// is DPDK's, which every process maps at the same address. Without them DPDK has no secondary
+// processes and little memory, so it is the process's own. What lives in it must need no vtable.
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "ibpmd/base/pages.hpp"
+
+namespace ibpmd::driver {
+
+[[nodiscard]] bool memory_is_shared() noexcept;
+
+// Both throw if there is not enough. The second gives zeros.
+[[nodiscard]] std::pmr::memory_resource& shared_heap();
+[[nodiscard]] std::pmr::memory_resource& shared_pages(int node = -1);
+
+template <class T>
+struct SharedAllocator {
+  using value_type = T;
+
+  SharedAllocator() = default;
+  template <class Other>
+  explicit(false) SharedAllocator(const SharedAllocator<Other>&) noexcept {}
+  bool operator==(const SharedAllocator&) const = default;
+
+  [[nodiscard]] T* allocate(std::size_t count) {
+    return std::pmr::polymorphic_allocator<T>{&shared_heap()}.allocate(count);
+  }
+  void deallocate(T* start, std::size_t count) noexcept {
+    std::pmr::polymorphic_allocator<T>{&shared_heap()}.deallocate(start, count);
+  }
+};
+
+template <class T>
+using SharedVector = std::vector<T, SharedAllocator<T>>;
+
+template <class T>
+[[nodiscard]] SharedVector<T> shared_copy(const std::vector<T>& elements) {
+  return {elements.begin(), elements.end()};
+}
+
+struct GiveBackToSharedHeap {
+  void operator()(auto* object) const noexcept { GiveBack{&shared_heap()}(object); }
+};
+
+template <class T>
+using Shared = std::unique_ptr<T, GiveBackToSharedHeap>;
+
+template <class T, class... Arguments>
+[[nodiscard]] Shared<T> share(Arguments&&... arguments) {
+  return Shared<T>{make_in<T>(shared_heap(), std::forward<Arguments>(arguments)...).release()};
+}
+
+// Whole pages of its own, because registering a page hides it from a forked child. They start as
+// zeros.
+class SharedBuffer {
+ public:
+  explicit SharedBuffer(std::size_t size, int node = -1);
+  SharedBuffer(const SharedBuffer&) = delete;
+  ~SharedBuffer();
+
+  template <class T = std::uint8_t>
+  [[nodiscard]] T* data() const noexcept {
+    return static_cast<T*>(start_);
+  }
+
+ private:
+  std::pmr::memory_resource& pages_;
+  const std::size_t size_;
+  void* const start_;
+};
+
+// A thread that was abandoned in a wedged adapter may come back after rte_eal_cleanup(), which
+// waits for this lock. Recursive, because freeing an external buffer runs the application's code.
+[[nodiscard]] std::recursive_mutex& cleanup_mutex();
+// With that lock held: DPDK's memory is gone.
+[[nodiscard]] bool dpdk_has_ended() noexcept;
+
+}  // namespace ibpmd::driver

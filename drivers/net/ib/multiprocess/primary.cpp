@@ -1,0 +1,99 @@
+#include "multiprocess/primary.hpp"
+
+#include <map>
+#include <mutex>
+
+#include "log.hpp"
+
+namespace ibpmd::driver::multiprocess {
+namespace {
+
+// EAL's channel has one thread. It must not wait for a port's control lock, whose holder may be
+// allocating hugepages, and so waiting for that thread.
+struct Directory {
+  struct Offered {
+    int alarm;
+    int device;
+    std::optional<Pipe> lease{};
+  };
+
+  std::mutex mutex;
+  std::map<std::uint16_t, Offered> offers;
+  std::map<Process, Fd> alive;
+  Process newest = Process::kPrimary;
+  std::uint64_t deaths = 0;
+};
+
+Directory& directory() {
+  static auto& instance = *new Directory;  // EAL's thread outlives exit()'s destructors.
+  return instance;
+}
+
+// With the directory's lock.
+rte_mp_msg reply_to(Message message, Fd& received) {
+  Directory& known = directory();
+  if (message.kind == Message::Kind::kIntroduce) {
+    if (!received) fail(EMFILE, "a secondary process's descriptor has not arrived");
+    message.process = known.newest = Process{raw(known.newest) + 1};
+    known.alive.emplace(message.process, std::move(received));
+    return message.with({});
+  }
+  const auto found = known.offers.find(message.port_id);
+  if (found == known.offers.end()) fail(ENODEV, "a secondary process wants a port that is down");
+  auto& [alarm, device, lease] = found->second;
+  if (!lease) lease.emplace();
+  return message.with({alarm, device, lease->reader.get()});
+}
+
+int on_request(const rte_mp_msg* request, const void* peer) noexcept {
+  Fd received{request->num_fds > 0 ? request->fds[0] : -1};
+  Message message = Message::in(*request);
+  const std::lock_guard lock{directory().mutex};
+  rte_mp_msg reply{};
+  try {
+    reply = reply_to(message, received);
+  } catch (...) {
+    const Error error = current_error();
+    log(Level::kError, "net_ib", "{}", error.message);
+    message.error = error.code;
+    reply = message.with({});
+  }
+  return rte_mp_reply(&reply, static_cast<const char*>(peer));
+}
+
+}  // namespace
+
+void answer_secondaries() {
+  (void)directory();
+  // ENOTSUP: EAL was told that there will be none.
+  if (rte_mp_action_register(kAction.data(), on_request) != 0 && rte_errno != EEXIST &&
+      rte_errno != ENOTSUP) {
+    fail(rte_errno, "cannot listen for secondary processes: {}", errno_text(rte_errno));
+  }
+}
+
+Offer::Offer(std::uint16_t port_id, int alarm, int device) : port_id_{port_id} {
+  const std::lock_guard lock{directory().mutex};
+  directory().offers.insert_or_assign(port_id, Directory::Offered{alarm, device});
+}
+
+Offer::~Offer() {
+  const std::lock_guard lock{directory().mutex};
+  directory().offers.erase(port_id_);
+}
+
+Census take_census() noexcept {
+  Directory& known = directory();
+  const std::lock_guard lock{known.mutex};
+  known.deaths +=
+      std::erase_if(known.alive, [](const auto& entry) { return has_hung_up(entry.second); });
+  return {known.alive.size(), known.deaths};
+}
+
+bool is_dead(Process process) noexcept {
+  if (process <= Process::kPrimary) return false;
+  const std::lock_guard lock{directory().mutex};
+  return !directory().alive.contains(process);
+}
+
+}  // namespace ibpmd::driver::multiprocess
