@@ -9,11 +9,22 @@ cd "$(dirname "$0")/packages"
 names() { sed 's/#.*//' "$@" | tr -s '[:space:]' '\n' | sed '/^$/d'; }
 libraries() { names ./*.txt | grep '^lib.*-dev$'; }
 
+# Those that this release has, built on its DPDK. Their services would take over the host's network,
+# so they are installed only where policy starts none, as in the roots of `./run on`.
+daemons() {
+  local name policy=0
+  /usr/sbin/policy-rc.d ibpmd start &>/dev/null || policy=$?
+  ((policy == 101)) || return 0
+  for name in $(names on/daemons.txt); do
+    if [[ $(apt-cache depends "$name" 2>/dev/null) == *librte-eal* ]]; then echo "$name"; fi
+  done
+}
+
 wanted() {
   case $1 in
     build) names build.txt && libraries ;;
     simulate) wanted build && names simulate.txt ;;
-    test) names ./!(ci).txt ;;
+    test) names ./!(ci).txt && daemons ;;
     ci) names ./*.txt on/host.txt ;;
     roots) names on/host.txt ;;
     arm64) names on/arm64.txt && libraries | sed 's/$/:arm64/' ;;

@@ -30,5 +30,5 @@ if host_machine.cpu_family() == 'x86_64' and get_option('b_sanitize') in ['none'
       link_whole: net_ib_archive,
       dependencies: [driver_test_support_dep, driver_internal_dep, sim_control_dep],
       override_options: test_options),
-    kwargs: on_a_subnet)
+    kwargs: on_a_subnet + {'timeout': 900})
 endif

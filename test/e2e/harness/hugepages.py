@@ -9,11 +9,16 @@ from .process import run
 POOL = Path("/sys/kernel/mm/hugepages/hugepages-2048kB/nr_hugepages")
 
 
+def _persistent():
+    """A page that is still in use when the pool shrinks is counted until it is freed, as surplus."""
+    return int(POOL.read_text()) - int(POOL.with_name("surplus_hugepages").read_text())
+
+
 def _grow(pages):
     """Changes the pool by a difference, so that other users' pages stay. Returns what it got."""
-    before = int(POOL.read_text())
+    before = _persistent()
     POOL.write_text(str(max(before + pages, 0)))
-    return int(POOL.read_text()) - before
+    return _persistent() - before
 
 
 def reserve(cleanup, folder, megabytes):

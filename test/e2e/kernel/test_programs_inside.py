@@ -70,3 +70,8 @@ def test_selftest_passes_and_does_not_call_the_adapter_simulated(guest):
     assert verdicts["direct path"] == "skip"
     assert report["adapter"]["device"] == guest.device()
     assert not report["simulated"]
+
+
+def test_a_port_can_be_named_by_the_kernels_interface(guest):
+    inside = guest.testpmd(f"dev=ib0,ip={INSIDE[4]}/24")
+    assert inside.telemetry("/net_ib/info,0")["device"] == guest.sh("ls /sys/class/infiniband").strip()
