@@ -20,6 +20,34 @@ std::uint32_t signature_of(const std::uint64_t* words, std::size_t count) noexce
 
 }  // namespace
 
+[[gnu::noinline]] void FlowKey::read_any(const std::uint8_t* datagram,
+                                         std::uint32_t length) noexcept {
+  *this = {};
+  if (length < ipoib::kIpoibHeaderSize) return;
+  ether_type = load<std::uint16_t>(datagram);
+  const std::uint8_t* const ip = datagram + ipoib::kIpoibHeaderSize;
+  length -= ipoib::kIpoibHeaderSize;
+  if (ether_type != RTE_BE16(RTE_ETHER_TYPE_IPV4) || length < sizeof(rte_ipv4_hdr)) {
+    return read_ipv6(ip, length);
+  }
+  protocol = ip[offsetof(rte_ipv4_hdr, next_proto_id)];
+  traffic_class = ip[offsetof(rte_ipv4_hdr, type_of_service)];
+  hop_limit = ip[offsetof(rte_ipv4_hdr, time_to_live)];
+  std::memcpy(addresses.data(), ip + offsetof(rte_ipv4_hdr, src_addr), 8);
+  const auto fragment = load_be<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, fragment_offset));
+  if ((fragment & (RTE_IPV4_HDR_MF_FLAG | RTE_IPV4_HDR_OFFSET_MASK)) != 0) return;
+  read_ports(ip, (ip[0] & RTE_IPV4_HDR_IHL_MASK) * RTE_IPV4_IHL_MULTIPLIER, length);
+}
+
+void FlowKey::read_ports(const std::uint8_t* ip, std::uint32_t offset,
+                         std::uint32_t length) noexcept {
+  const bool tcp = protocol == IPPROTO_TCP && offset + sizeof(rte_tcp_hdr) <= length;
+  if (!tcp && (protocol != IPPROTO_UDP || offset + sizeof(rte_udp_hdr) > length)) return;
+  has_ports = 1;
+  std::memcpy(ports.data(), ip + offset, ports.size());
+  if (tcp) tcp_flags = ip[offset + offsetof(rte_tcp_hdr, tcp_flags)];
+}
+
 void FlowKey::read_ipv6(const std::uint8_t* ip, std::uint32_t length) noexcept {
   if (ether_type != RTE_BE16(RTE_ETHER_TYPE_IPV6) || length < sizeof(rte_ipv6_hdr)) return;
   const Ipv6Payload payload = find_ipv6_payload(ip, length);
@@ -163,19 +191,23 @@ void FlowTable::look_up(std::span<const FlowKey> keys, FlowRule** rules) const n
   std::array<hash_sig_t, hca::kMaxBatch> signatures;
   std::array<void*, hca::kMaxBatch> found;
   for (const Group& group : groups_) {
-    const std::size_t count = group.words.size();
-    for (std::size_t at = 0; at < count; ++at) {
-      const std::size_t word = group.words[at];
-      const std::uint64_t mask = group.mask[word];
+    const auto pack_all = [&](const auto count) {
+      std::array<std::uint8_t, FlowKey::kWords> words{};
+      FlowKey::Words masks{};
+      for (std::size_t at = 0; at < count; ++at)
+        masks[at] = group.mask[words[at] = group.words[at]];
       for (std::size_t index = 0; index < keys.size(); ++index) {
-        packed[index][at] = load<std::uint64_t>(byte_at(&keys[index], word * sizeof mask)) & mask;
+        for (std::size_t at = 0; at < count + count % 2; ++at) {
+          packed[index][at] =
+              load<std::uint64_t>(byte_at(&keys[index], words[at] * sizeof masks[0])) & masks[at];
+        }
+        pointers[index] = packed[index].data();
+        signatures[index] = signature_of(packed[index].data(), count);
       }
-    }
-    for (std::size_t index = 0; index < keys.size(); ++index) {
-      if (count % 2 != 0) packed[index][count] = 0;
-      pointers[index] = packed[index].data();
-      signatures[index] = signature_of(packed[index].data(), count);
-    }
+    };
+    // Two words hold a 5-tuple of IPv4, and as a constant they unroll.
+    group.words.size() == 2 ? pack_all(std::integral_constant<std::size_t, 2>{})
+                            : pack_all(group.words.size());
     std::uint64_t hits = 0;
     rte_hash_lookup_with_hash_bulk_data(group.hash.get(), pointers.data(), signatures.data(),
                                         keys.size(), &hits, found.data());

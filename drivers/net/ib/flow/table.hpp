@@ -27,21 +27,9 @@ struct alignas(8) FlowKey {
 
   // `datagram` starts at the IPoIB header, and `length` bytes of it are at hand.
   [[gnu::always_inline]] void read(const std::uint8_t* datagram, std::uint32_t length) noexcept {
-    *this = {};
-    if (length < ipoib::kIpoibHeaderSize) return;
-    ether_type = load<std::uint16_t>(datagram);
-    const std::uint8_t* const ip = datagram + ipoib::kIpoibHeaderSize;
-    length -= ipoib::kIpoibHeaderSize;
-    if (ether_type != RTE_BE16(RTE_ETHER_TYPE_IPV4) || length < sizeof(rte_ipv4_hdr)) {
-      return read_ipv6(ip, length);
+    if (!read_plain(datagram, length)) [[unlikely]] {
+      read_any(datagram, length);
     }
-    protocol = ip[offsetof(rte_ipv4_hdr, next_proto_id)];
-    traffic_class = ip[offsetof(rte_ipv4_hdr, type_of_service)];
-    hop_limit = ip[offsetof(rte_ipv4_hdr, time_to_live)];
-    std::memcpy(addresses.data(), ip + offsetof(rte_ipv4_hdr, src_addr), 8);
-    const auto fragment = load_be<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, fragment_offset));
-    if ((fragment & (RTE_IPV4_HDR_MF_FLAG | RTE_IPV4_HDR_OFFSET_MASK)) != 0) return;
-    read_ports(ip, (ip[0] & RTE_IPV4_HDR_IHL_MASK) * RTE_IPV4_IHL_MULTIPLIER, length);
   }
   // Those of the frame that the datagram will become.
   void read_macs(const ipoib::FastPath& fast_path, const std::uint8_t* datagram,
@@ -61,14 +49,37 @@ struct alignas(8) FlowKey {
   std::array<std::uint8_t, 16> macs;  // The destination, the source, and four zeros.
 
  private:
-  void read_ipv6(const std::uint8_t* ip, std::uint32_t length) noexcept;
-  void read_ports(const std::uint8_t* ip, std::uint32_t offset, std::uint32_t length) noexcept {
-    const bool tcp = protocol == IPPROTO_TCP && offset + sizeof(rte_tcp_hdr) <= length;
-    if (!tcp && (protocol != IPPROTO_UDP || offset + sizeof(rte_udp_hdr) > length)) return;
-    has_ports = 1;
-    std::memcpy(ports.data(), ip + offset, ports.size());
-    if (tcp) tcp_flags = ip[offset + offsetof(rte_tcp_hdr, tcp_flags)];
+  // The same as read_any(), in whole words, for TCP or UDP over IPv4 that has no options and is no
+  // fragment. For little-endian processors.
+  [[nodiscard, gnu::always_inline]] bool read_plain(const std::uint8_t* datagram,
+                                                    std::uint32_t length) noexcept {
+    constexpr std::uint32_t kHeaders = ipoib::kIpoibHeaderSize + sizeof(rte_ipv4_hdr);
+    constexpr std::uint64_t kIpv4 = RTE_BE16(RTE_ETHER_TYPE_IPV4);
+    if (length < kHeaders + sizeof(rte_udp_hdr)) return false;
+    const auto start = load<std::uint64_t>(datagram);
+    const auto middle = load<std::uint64_t>(datagram + 8);  // From the IP header's packet id on.
+    const std::uint64_t carried = middle >> 40 & 0xff;
+    const bool tcp = carried == IPPROTO_TCP && length >= kHeaders + sizeof(rte_tcp_hdr);
+    if ((start & 0xff'0000'ffff) != (std::uint64_t{RTE_IPV4_VHL_DEF} << 32 | kIpv4) ||
+        (middle >> 16 & RTE_BE16(RTE_IPV4_HDR_MF_FLAG | RTE_IPV4_HDR_OFFSET_MASK)) != 0 ||
+        (carried != IPPROTO_UDP && !tcp)) {
+      return false;
+    }
+    const std::uint64_t both_ports = load<std::uint32_t>(datagram + kHeaders);
+    const std::uint64_t flags = tcp ? datagram[kHeaders + offsetof(rte_tcp_hdr, tcp_flags)] : 0;
+    // Not through a temporary, whose narrow stores a wide copy would wait for.
+    auto* const out = reinterpret_cast<std::uint8_t*>(this);
+    store(out, kIpv4 | carried << 16 | 1 << 24 | both_ports << 32);
+    store(out + offsetof(FlowKey, addresses), load<std::uint64_t>(datagram + kHeaders - 8));
+    std::memset(&addresses[8], 0, addresses.size() - 8);
+    store(out + offsetof(FlowKey, traffic_class),
+          (start >> 40 & 0xff) | (middle >> 24 & 0xff00) | flags << 16);
+    macs = {};
+    return true;
   }
+  void read_any(const std::uint8_t* datagram, std::uint32_t length) noexcept;
+  void read_ipv6(const std::uint8_t* ip, std::uint32_t length) noexcept;
+  void read_ports(const std::uint8_t* ip, std::uint32_t offset, std::uint32_t length) noexcept;
 };
 
 struct FlowActions {

@@ -56,21 +56,19 @@ class Dispatcher {
     add_two(2, shuffle<2, 6, 3, 7>(hashes, status));
   }
 
-  // For a datagram that a rule has matched, or for any while the port is isolated.
-  void add(rte_mbuf* mbuf, const std::uint8_t* datagram, std::uint32_t contiguous,
-           const hca::Completion& completion, FlowRule* rule) noexcept {
-    if (rule != nullptr) rule->count(completion.length - kCompletionExcess);
-    if (rule == nullptr || rule->actions.drop) {
-      counters_[Stat::kRxFlowDropped].add();
-      return buffers_.push_chain(mbuf);
+  // `descs` have no hashes yet, and `rules` are null where none has matched. `first_room` is what
+  // the first mbuf of a datagram holds.
+  void add_by_rules(std::span<const RxDescriptor> descs, const std::uint8_t* const* datagrams,
+                    FlowRule* const* rules, std::uint32_t first_room, bool isolated) noexcept {
+    std::size_t count = count_;
+    for (std::size_t index = 0; index < descs.size(); ++index) {
+      RxDescriptor desc = descs[index];
+      const auto queue = apply(rules[index], desc, datagrams[index], first_room, isolated);
+      if (!queue) continue;
+      queue_of_each_[count] = *queue;
+      descs_[count++] = desc;
     }
-    const FlowActions& actions = rule->actions;
-    const Rss& rss = actions.rss ? *actions.rss : rss_;
-    const Rss::Hash hash = rss.enabled() ? rss.hash(datagram, contiguous - kGrhSize) : Rss::Hash{};
-    const std::uint16_t place = actions.queue ? *actions.queue : rss.queue_of(hash);
-    queue_of_each_[count_] = actions.rss ? actions.queues[place] : place;
-    RxDescriptor& desc = descs_[count_++] = RxDescriptor::of(mbuf, completion, hash);
-    if (actions.mark) desc.mark(*actions.mark);
+    count_ = count;
   }
 
   // Takes back the buffers that the queues have given, and hands over what was added. A queue that
@@ -113,6 +111,31 @@ class Dispatcher {
  private:
   // A set of a batch's packets is a word.
   static_assert(hca::kMaxBatch == 64);
+
+  // Gives the datagram its hash and mark, and returns its queue. Nothing if it is dropped.
+  [[nodiscard, gnu::always_inline]] std::optional<std::uint8_t> apply(FlowRule* rule,
+                                                                      RxDescriptor& desc,
+                                                                      const std::uint8_t* datagram,
+                                                                      std::uint32_t first_room,
+                                                                      bool isolated) noexcept {
+    const std::uint32_t length = desc.completion().length;
+    if (rule != nullptr) rule->count(length - kCompletionExcess);
+    if (rule != nullptr ? rule->actions.drop : isolated) {
+      counters_[Stat::kRxFlowDropped].add();
+      buffers_.push_chain(desc.mbuf);
+      return std::nullopt;
+    }
+    const Rss& rss = rule != nullptr && rule->actions.rss ? *rule->actions.rss : rss_;
+    const Rss::Hash hash =
+        rss.enabled() ? rss.hash(datagram, std::min(length, first_room) - kGrhSize) : Rss::Hash{};
+    desc.hash = hash.value;
+    desc.status |= hash.valid * RxDescriptor::kHashed;
+    if (rule == nullptr) return rss.queue_of(hash);
+    const FlowActions& actions = rule->actions;
+    if (actions.mark) desc.mark(*actions.mark);
+    if (actions.queue) return actions.queue;
+    return actions.rss ? actions.queues[rss.queue_of(hash)] : rss.queue_of(hash);
+  }
 
   template <Simd Level>
   [[nodiscard, gnu::always_inline]] std::uint64_t packets_for(std::uint8_t queue,

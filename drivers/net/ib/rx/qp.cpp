@@ -334,43 +334,52 @@ class RxQpOn final : public RxQp {
   }
 
   [[gnu::noinline]] void dispatch_by_rules(const Batch batch) noexcept {
-    std::array<rte_mbuf*, kMaxBatch> mbufs;
+    std::array<RxDescriptor, kMaxBatch> descs;
     std::array<const std::uint8_t*, kMaxBatch> datagrams;
-    std::array<Completion, kMaxBatch> completions;
     std::array<FlowKey, kMaxBatch> keys;
-    const bool uniform = buffers_.is_uniform();
-    const bool with_macs = flows_.looks_at_macs();
-    for (unsigned index = 0; uniform && index < batch.size; ++index) {
-      __builtin_prefetch(datagram_of(slots_.at(0).data()[index]));
-    }
-    unsigned count = 0;
-    for (unsigned index = 0; index < batch.size; ++index) {
-      const Completion& completion = completions[count] = batch.completions.one(index);
-      rte_mbuf* const mbuf = mbufs[count] =
-          uniform ? slots_.at(index).front() : take_chain(index, completion);
-      if (mbuf == nullptr) continue;
-      const std::uint8_t* const datagram = datagrams[count] =
-          uniform ? datagram_of(mbuf) : datagram_in(mbuf);
-      if (uniform && !passes(completion, datagram)) {
-        buffers_.push(mbuf);
-        continue;
+    const std::uint32_t first_room = first_room_;
+    std::size_t count = 0;
+    const auto take = [&](rte_mbuf* mbuf, const std::uint8_t* datagram,
+                          const Completion& completion) {
+      descs[count] = RxDescriptor::of(mbuf, completion, {});
+      datagrams[count] = datagram;
+      keys[count++].read(datagram, std::min(completion.length, first_room) - kGrhSize);
+    };
+    if (buffers_.is_uniform()) [[likely]] {
+      rte_mbuf* const* const mbufs = slots_.at(0).data();
+      const std::size_t offset = datagram_offset_;
+      for (std::size_t index = 0; index < std::min(batch.size, kPrefetchDistance); ++index) {
+        __builtin_prefetch(byte_at(mbufs[index], offset));
       }
-      const std::uint32_t contiguous = std::min(completion.length, first_room_) - kGrhSize;
-      keys[count].read(datagram, contiguous);
-      if (with_macs) keys[count].read_macs(fast_path_, datagram, contiguous, completion);
-      ++count;
+      for (std::size_t index = 0; index < batch.size; ++index) {
+        const Completion completion = batch.completions.one(index);
+        const std::uint8_t* const datagram = byte_at(mbufs[index], offset);
+        if (index + kPrefetchDistance < batch.size) {
+          __builtin_prefetch(byte_at(mbufs[index + kPrefetchDistance], offset));
+        }
+        if (passes(completion, datagram)) [[likely]] {
+          take(mbufs[index], datagram, completion);
+        } else {
+          buffers_.push(mbufs[index]);
+        }
+      }
+    } else {
+      for (unsigned index = 0; index < batch.size; ++index) {
+        const Completion completion = batch.completions.one(index);
+        if (rte_mbuf* chain = take_chain(index, completion))
+          take(chain, datagram_in(chain), completion);
+      }
+    }
+    for (std::size_t index = flows_.looks_at_macs() ? 0 : count; index < count; ++index) {
+      Completion completion = descs[index].completion();
+      completion.source = descs[index].source();
+      keys[index].read_macs(fast_path_, datagrams[index],
+                            std::min(completion.length, first_room) - kGrhSize, completion);
     }
     std::array<FlowRule*, kMaxBatch> rules;
     flows_.look_up({keys.data(), count}, rules.data());
-    for (unsigned index = 0; index < count; ++index) {
-      const Completion& completion = completions[index];
-      const std::uint32_t contiguous = std::min(completion.length, first_room_);
-      if (rules[index] != nullptr || flows_.is_isolated()) {
-        dispatcher_.add(mbufs[index], datagrams[index], contiguous, completion, rules[index]);
-      } else {
-        dispatcher_.add(mbufs[index], datagrams[index], contiguous, completion);
-      }
-    }
+    dispatcher_.add_by_rules({descs.data(), count}, datagrams.data(), rules.data(), first_room,
+                             flows_.is_isolated());
   }
 
   // In a uniform ring.
