@@ -41,13 +41,14 @@ def test_a_pause_in_the_middle_of_a_command_is_no_wedge(lab, subnet):
     assert host.port.xstats()["ib_resets"] == 0
 
 
-def test_with_no_spare_cpu_the_driver_s_threads_may_use_those_of_all_lcores(lab, subnet):
+@pytest.mark.parametrize("lcores", ["0@{0},1@{1}", "0@{1}"], ids=["none", "one"])
+def test_with_few_spare_cpus_the_driver_s_threads_may_use_those_of_all_lcores(lab, subnet, lcores):
     cpus = sorted(os.sched_getaffinity(0))
     if len(cpus) < 2:
         pytest.skip("needs two CPUs")
     first, second = cpus[:2]
     eal = ["--no-pci", "--no-huge", "-m", "128", "--no-shconf", "-d", "librte_net_ib.so",
-           "--lcores", f"0@{first},1@{second}", "--vdev", "net_ib0,command_ms=60000"]
+           "--lcores", lcores.format(first, second), "--vdev", "net_ib0,command_ms=60000"]
     command = ["taskset", "-c", f"{first},{second}",
                *subnet.on("h1", "stdbuf", "-oL", FRAME_PORT, *eal, "--", 0, 1500)]
     port = lab.adopt(FramePort(command, lab.folder / "pinned.log", "pinned", subnet.env))

@@ -20,7 +20,8 @@ void run_body(void* argument) {
   (*body)();
 }
 
-// With no spare CPU, EAL gives the main lcore's alone, and a busy real-time lcore never lets go.
+// EAL gives the spare CPUs, or with none the main lcore's. A single CPU is not enough: a busy
+// real-time thread there, of this process or another, never lets go.
 void spread_over_lcores(pthread_t thread) noexcept {
   cpu_set_t lcores{};
   for (unsigned lcore = 0; lcore < RTE_MAX_LCORE; ++lcore) {
@@ -28,10 +29,11 @@ void spread_over_lcores(pthread_t thread) noexcept {
     cpu_set_t cpus = rte_lcore_cpuset(lcore);
     CPU_OR(&lcores, &lcores, &cpus);
   }
-  cpu_set_t shared{};
-  pthread_getaffinity_np(thread, sizeof shared, &shared);
-  CPU_AND(&shared, &shared, &lcores);
-  if (CPU_COUNT(&shared) != 0) pthread_setaffinity_np(thread, sizeof lcores, &lcores);
+  cpu_set_t given{};
+  pthread_getaffinity_np(thread, sizeof given, &given);
+  if (CPU_COUNT(&given) > 1) return;
+  CPU_OR(&given, &given, &lcores);
+  pthread_setaffinity_np(thread, sizeof given, &given);
 }
 
 // The start of a thread's line in proc(5): "TID (NAME) STATE ", and then numbers.
