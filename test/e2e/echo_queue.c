@@ -1,5 +1,6 @@
 // Returns UDP over IPv4 to its sender, on the one queue that its argument names, and writes that
 // queue's number into the first byte of the payload. As the primary process it sets up two queues.
+// With the argument "none" it makes no burst.
 #include <rte_ethdev.h>
 #include <rte_ip.h>
 #include <rte_udp.h>
@@ -53,6 +54,7 @@ int main(int argc, char** argv) {
   if (primary) start_port();
   (void)signal(SIGTERM, on_signal);
   printf("echoing\n");
+  while (!ending && queue >= kQueues) pause();
   while (!ending) {
     struct rte_mbuf* mbufs[kBurst];
     const int count = rte_eth_rx_burst(0, queue, mbufs, kBurst);

@@ -70,6 +70,11 @@ def test_memory_that_comes_and_goes_is_followed(module_lab, hugetlbfs):
     assert re.search(r"PASSED +\] [1-9]", result.stdout) and "SKIPPED" not in result.stdout
 
 
+def test_an_adapter_that_answers_after_the_cleanup_finds_its_rings(module_lab, hugetlbfs):
+    result = run(BUILD / "test/recovery/after_cleanup_test", "--on-hugepages", timeout=120)
+    assert re.search(r"PASSED +\] 1", result.stdout)
+
+
 def test_proc_info_shows_the_primarys_counters(module_lab, start, peer, hugetlbfs):
     primary = start(hugetlbfs)
     echo(peer, 5)

@@ -110,6 +110,30 @@ def test_on_the_verbs_path_it_is_refused_again_and_again(lab):
     assert secondary.interrupt(signal.SIGTERM) == 0
 
 
+def test_a_refused_secondary_can_be_killed_too(lab):
+    pair = Pair(lab, "path=verbs")
+    for _ in range(8):
+        secondary = pair.secondary()
+        secondary.wait_for("cannot send or receive")
+        secondary.kill()
+    for flow in FLOWS:
+        pair.send(flow)
+    assert pair.peer.expect(frames.carries(frames.UDP))[42] == 0
+
+
+def test_a_suspended_secondary_that_makes_no_bursts_does_not_hold_up_a_reset(lab):
+    pair = Pair(lab)
+    eal = eal_arguments(pair.primary.prefix, [], lcores=1, memory=["--proc-type=secondary"])
+    idle = lab.spawn("stdbuf", "-oL", ECHO, *eal, "--", "none", name="idle")
+    idle.wait_for("echoing")
+    idle.popen.send_signal(signal.SIGSTOP)
+    for resets in 1, 2:
+        lab.subnet.fault("h1", "fatal")
+        pair.primary.wait_until(lambda: pair.primary.log.count("recovered\n") == resets, "recovery")
+    assert "Fail to recv reply" not in pair.primary.log
+    idle.kill()
+
+
 def test_symmetric_mp_forwards_in_both_processes(lab):
     partitions = lab.folder / "partitions.conf"
     partitions.write_text("Default=0x7fff,ipoib:ALL=full;\nFar=0x8001,ipoib:ALL=full;\n")

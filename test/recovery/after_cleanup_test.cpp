@@ -30,7 +30,10 @@ TEST(AfterCleanup, TheDefaultDeadlineHeldAndAnUnwedgeTouchesNoDpdkMemory) {
 
 int main(int argc, char** argv) {
   using namespace ibpmd::test;
-  const int status = run_on_subnet(argv, rig_setup("mlx5"), leave_a_port_wedged);
+  Setup setup = rig_setup("mlx5");
+  // The rings are then in DPDK's memory. The caller has reserved the pages.
+  if (argc > 1 && std::string_view{argv[1]} == "--on-hugepages") setup.memory = {"--in-memory"};
+  const int status = run_on_subnet(argv, setup, leave_a_port_wedged);
   if (status != 0 || !wedged_at) return status;
   testing::InitGoogleTest(&argc, argv);
   return RUN_ALL_TESTS();

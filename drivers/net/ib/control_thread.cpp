@@ -31,7 +31,9 @@ void spread_over_lcores(pthread_t thread) noexcept {
   }
   cpu_set_t given{};
   pthread_getaffinity_np(thread, sizeof given, &given);
-  if (CPU_COUNT(&given) > 1) return;
+  cpu_set_t shared{};
+  CPU_AND(&shared, &given, &lcores);
+  if (CPU_COUNT(&given) > 1 && CPU_COUNT(&shared) == 0) return;
   CPU_OR(&given, &given, &lcores);
   pthread_setaffinity_np(thread, sizeof given, &given);
 }

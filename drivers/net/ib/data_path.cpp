@@ -133,7 +133,7 @@ void DataPath::repair_queues() noexcept {
   receivers_->repair();
   for (const auto& queue : port_.tx_queues()) {
     if (!multiprocess::is_dead(queue->gate.secondary_inside())) continue;
-    queue->repair();
+    if (access_ == hca::Access::kDirect) queue->repair();  // Else it was only being refused.
     queue->gate.leave_as_secondary();
   }
 }

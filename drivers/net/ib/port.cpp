@@ -147,6 +147,7 @@ void Port::bring_to_rest(Lock& lock) {
     step();
   }
   leave_groups(lock);
+  release_spare_buffers();
 }
 
 void Port::leave_groups(Lock& lock) {
@@ -199,6 +200,7 @@ void Port::close() noexcept {
         quarantined);
   }
   closed_ = true;
+  release_spare_buffers();
   lock.unlock();
   if (!cancel_events(state_.port_id)) {
     log(Level::kWarning, state_.name, "closed while an event callback has not returned");
@@ -280,7 +282,7 @@ void Port::stand_in_for_service() {
         next_priority_check = kNever;
         log(Level::kWarning, state_.name,
             "real-time lcores can starve the driver's threads, which may not outrank them: leave "
-            "one CPU out of the lcores, or raise RLIMIT_RTPRIO above their priority");
+            "two CPUs out of the lcores, or raise RLIMIT_RTPRIO above their priority");
       }
     }
     const std::uint64_t steps = services_.mad_steps();

@@ -175,12 +175,15 @@ void Receivers::read_events() noexcept {
 void Receivers::repair() noexcept {
   for (const auto& queue : port_.rx_queues()) {
     if (!multiprocess::is_dead(queue->gate.secondary_inside())) continue;
-    queue->repair();
-    for (const auto& qp : qps_) {
-      if (multiprocess::is_dead(qp->poller())) qp->repair();
+    // On the verbs path it was only being refused.
+    if (queue->qp->access() == hca::Access::kDirect) {
+      queue->repair();
+      for (const auto& qp : qps_) {
+        if (multiprocess::is_dead(qp->poller())) qp->repair();
+      }
+      uncounted_ = set_of_first(qps_.size());
     }
     queue->gate.leave_as_secondary();
-    uncounted_ = set_of_first(qps_.size());
   }
 }
 
@@ -191,6 +194,13 @@ void Receivers::take_stock() noexcept {
     if (take_stock(qp)) uncounted_ &= ~set_of_one(qp);
     set_mode(*qps_[qp], qps_[qp]->runs_on_service());
     qps_[qp]->resume();
+  }
+  for (std::size_t qp = 0; qp < qps_.size(); ++qp) {
+    const RxBuffers& buffers = *port_.rx_buffers[qp];
+    if (buffers.missing() == 0) continue;
+    for (const auto& queue : port_.rx_queues()) {
+      if (queue->pool == buffers.pool()) queue->short_qps |= set_of_one(qp);
+    }
   }
 }
 
@@ -208,9 +218,6 @@ bool Receivers::take_stock(std::size_t qp) noexcept {
     if (!queue->gate.borrow(count)) return false;
   }
   buffers.missing() = buffers.total() - found;
-  for (const auto& queue : port_.rx_queues()) {
-    if (queue->pool == buffers.pool()) queue->short_qps |= set_of_one(qp);
-  }
   return true;
 }
 

@@ -41,7 +41,8 @@ class Receivers {
   void read_events() noexcept;
   // Repairs the QPs and queues that secondary processes have died in.
   void repair() noexcept;
-  // Finds out how many buffers they took with them. It may take several calls.
+  // Finds out how many buffers they took with them, and has the queues make those up. It may take
+  // several calls.
   void take_stock() noexcept;
   // Throws if a poller has lost its CPU for too long.
   void while_paused(const std::function<void()>& work);

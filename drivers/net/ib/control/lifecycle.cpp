@@ -23,6 +23,11 @@ constexpr Duration kLinkPatience = 10s;
 constexpr Duration kLongestStep = 5ms;
 constexpr Duration kSelfCheckTime = 1500ms;
 
+void close_for_good(hca::Adapter& adapter, std::uint16_t port_id) noexcept {
+  if (hca::refused_destroys != 0) multiprocess::wait_until_let_go(port_id);
+  adapter.close_device();
+}
+
 }  // namespace
 
 Lifecycle::Lifecycle(PortState& port)
@@ -69,8 +74,8 @@ bool Lifecycle::finish(Duration patience, std::unique_ptr<Quarantine> quarantine
   try {
     // Never freed, unless the command can be queued.
     if (Quarantine* const mbufs = quarantine.release()) {
-      commands_.run("closing the device", [mbufs](hca::Adapter& adapter) {
-        adapter.close_device();
+      commands_.run("closing the device", [mbufs, id = port_.port_id](hca::Adapter& adapter) {
+        close_for_good(adapter, id);
         delete mbufs;
       });
     }
@@ -325,7 +330,8 @@ void Lifecycle::destroy_queues() {
 void Lifecycle::close_device() {
   if (network_) network_->engine().cancel_all();
   commands_.run(
-      "closing the device", [](hca::Adapter& adapter) { adapter.close_device(); },
+      "closing the device",
+      [id = port_.port_id](hca::Adapter& adapter) { close_for_good(adapter, id); },
       [this](const Status&) { adapter_has_mbufs_ = false; });
   open_ = false;
   commands_.run(

@@ -63,6 +63,7 @@ BuiltQueues Adapter::build_queues(const QueuePlan& plan) {
   if (built.port.status.active()) built.pkey = find_pkey(built.port.status, plan.pkey);
   choose_ordering(plan, built);
   choose_access(plan, built);
+  if (refused_destroys == 0) device().release_memory();  // The self-check's.
 
   auto fresh = std::make_unique<Queues>();
   for (const Extent& extent : plan.receive_memory) {
@@ -72,9 +73,7 @@ BuiltQueues Adapter::build_queues(const QueuePlan& plan) {
   const auto add = [&](EndpointShape shape) -> const Endpoint& {
     shape.access = built.access;
     shape.pkey_index = built.pkey ? built.pkey->index : 0;
-    const Endpoint& endpoint = fresh->endpoints.emplace_back(device(), shape);
-    queue_memory_.push_back(endpoint.memory());
-    return endpoint;
+    return fresh->endpoints.emplace_back(device(), shape);
   };
   fresh->channel.reset(
       made(ibv_create_comp_channel(device().context()), "create a completion channel"));
@@ -157,7 +156,7 @@ Adapter::Teardown Adapter::destroy_queues(bool suspect) noexcept {
   queues_.reset();
   // A failed mlx5 reports success for a destroy that never reached it, but fails a query.
   const bool released = !suspect && refused_destroys == 0 && answers();
-  if (released) queue_memory_.clear();
+  if (released) device_->release_memory();
   return {released, unread};
 }
 
@@ -169,7 +168,6 @@ bool Adapter::answers() noexcept {
 void Adapter::close_device() noexcept {
   queues_.reset();
   device_.reset();
-  queue_memory_.clear();
   refused_destroys = 0;
 }
 

@@ -116,8 +116,6 @@ class Adapter {
   DirectOptions direct_options_;  // As the last self-check found.
   // They die in the reverse order, also when the port has long been closed.
   std::unique_ptr<mad::UmadPort> mad_;
-  // Kept until the adapter has let go of it, since DPDK would give it to the application.
-  std::vector<std::shared_ptr<const Endpoint::Memory>> queue_memory_;
   std::optional<Device> device_;
   std::unique_ptr<Queues> queues_;
 };

@@ -14,7 +14,6 @@
 #include "ibpmd/ib/sysfs.hpp"
 #include "ibpmd/ib/text.hpp"
 #include "ibpmd/mad/umad.hpp"
-#include "memory/shared.hpp"
 
 namespace ibpmd::driver::hca {
 namespace {

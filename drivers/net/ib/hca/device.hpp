@@ -1,12 +1,14 @@
 // Finds an InfiniBand port, opens its device and reads its state. Every call here can block.
 #pragma once
 
+#include <list>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "hca/handles.hpp"
 #include "ibpmd/ib/types.hpp"
+#include "memory/shared.hpp"
 
 namespace ibpmd::driver::hca {
 
@@ -92,7 +94,15 @@ class Device {
   [[nodiscard]] bool requires_relaxed_ordering() const;
   [[nodiscard]] MemoryRegion register_memory(void* start, std::size_t length, bool writable) const;
 
+  // Zeroed pages for rings and buffers. They stay until release_memory() or the close, because DPDK
+  // would give them to the application while a QP that could not be destroyed still writes there.
+  [[nodiscard]] std::uint8_t* allocate(std::size_t size, std::size_t alignment = 1) const {
+    return memory_.emplace_back(size, identity_.numa_node, alignment).data();
+  }
+  void release_memory() noexcept { memory_.clear(); }
+
  private:
+  mutable std::list<SharedBuffer> memory_;
   Context context_;
   ProtectionDomain domain_;
   Identity identity_;

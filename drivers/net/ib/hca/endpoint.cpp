@@ -28,6 +28,30 @@ CompletionQueue make_completion_queue(const Device& device, ibv_pd* ring_domain,
       ibv_cq_ex_to_cq(made(mlx5dv_create_cq(device.context(), &attributes, &direct), kStep))};
 }
 
+// On the direct path it has libmlx5 take rings and doorbell records from us.
+ProtectionDomain make_parent_domain(const Device& device, Access access, ibv_td* thread) {
+  ibv_parent_domain_init_attr parent{};
+  parent.pd = device.domain();
+  parent.td = thread;
+  if (access == Access::kDirect) {
+    parent.comp_mask =
+        IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
+    parent.pd_context = const_cast<Device*>(&device);
+    parent.alloc = [](ibv_pd*, void* owner, std::size_t size, std::size_t alignment,
+                      std::uint64_t) -> void* {
+      try {
+        return size != 0 ? static_cast<const Device*>(owner)->allocate(size, alignment) : nullptr;
+      } catch (...) {
+        errno = ENOMEM;
+        return nullptr;
+      }
+    };
+    parent.free = [](ibv_pd*, void*, void*, std::uint64_t) {};
+  }
+  return ProtectionDomain{
+      made(ibv_alloc_parent_domain(device.context(), &parent), "allocate a parent domain")};
+}
+
 void expose_rings(QueueView& queue) {
   mlx5dv_obj objects{};
   queue.direct_qp.comp_mask = MLX5DV_QP_MASK_UAR_MMAP_OFFSET;
@@ -38,8 +62,7 @@ void expose_rings(QueueView& queue) {
 
 }  // namespace
 
-Endpoint::Endpoint(const Device& device, const EndpointShape& shape)
-    : node_{device.identity().numa_node} {
+Endpoint::Endpoint(const Device& device, const EndpointShape& shape) {
   make_buffers(device, shape);
   if (shape.access == Access::kDirect)
     ring_domain_ = make_parent_domain(device, shape.access, nullptr);
@@ -80,37 +103,9 @@ void Endpoint::map_rings(const EndpointShape& shape) {
   }
 }
 
-std::uint8_t* Endpoint::allocate(std::size_t size) {
-  return memory_->emplace_back(size, node_).data();
-}
-
-// On the direct path it has libmlx5 take rings and doorbell records from us.
-ProtectionDomain Endpoint::make_parent_domain(const Device& device, Access access, ibv_td* thread) {
-  ibv_parent_domain_init_attr parent{};
-  parent.pd = device.domain();
-  parent.td = thread;
-  if (access == Access::kDirect) {
-    parent.comp_mask =
-        IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
-    parent.pd_context = this;
-    // It asks for no more alignment than a page's.
-    parent.alloc = [](ibv_pd*, void* self, std::size_t size, std::size_t, std::uint64_t) -> void* {
-      try {
-        return size != 0 ? static_cast<Endpoint*>(self)->allocate(size) : nullptr;
-      } catch (...) {
-        errno = ENOMEM;
-        return nullptr;
-      }
-    };
-    parent.free = [](ibv_pd*, void*, void*, std::uint64_t) {};
-  }
-  return ProtectionDomain{
-      made(ibv_alloc_parent_domain(device.context(), &parent), "allocate a parent domain")};
-}
-
 void Endpoint::make_buffers(const Device& device, const EndpointShape& shape) {
   const std::size_t size = kScratchSize + shape.copy_bytes + shape.send_entries * kIpoibHeaderSize;
-  std::uint8_t* const start = allocate(size);
+  std::uint8_t* const start = device.allocate(size);
   region_ = device.register_memory(start, size, true);
   receive_.buffer = {start, kScratchSize};
   send_.buffer = {start + kScratchSize, shape.copy_bytes};

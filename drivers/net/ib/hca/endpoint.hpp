@@ -1,7 +1,6 @@
 // One UD queue pair, ready to use, with everything that only it needs. Every call here can block.
 #pragma once
 
-#include <list>
 #include <map>
 
 #include "hca/addresses.hpp"
@@ -22,16 +21,10 @@ struct EndpointShape {
 
 class Endpoint {
  public:
-  // All that the adapter reaches: its buffers, and on the direct path its rings.
-  using Memory = std::list<SharedBuffer>;
-
   Endpoint(const Device& device, const EndpointShape& shape);
-  Endpoint(const Endpoint&) = delete;
 
   [[nodiscard]] const QueueView& send_queue() const noexcept { return send_; }
   [[nodiscard]] const QueueView& receive_queue() const noexcept { return receive_; }
-
-  [[nodiscard]] std::shared_ptr<const Memory> memory() const noexcept { return memory_; }
 
   // Once nobody polls: ends reception, and returns how many datagrams nobody has read.
   [[nodiscard]] std::uint32_t stop_receiving() noexcept;
@@ -56,17 +49,12 @@ class Endpoint {
   };
 
   void make_buffers(const Device& device, const EndpointShape& shape);
-  [[nodiscard]] std::uint8_t* allocate(std::size_t size);
-  [[nodiscard]] ProtectionDomain make_parent_domain(const Device& device, Access access,
-                                                    ibv_td* thread);
   void make_thread_domain(const Device& device, Access access);
   void map_rings(const EndpointShape& shape);
   void make_queue_pair(const Device& device, const EndpointShape& shape);
   void make_ready(std::uint8_t port, std::uint16_t pkey_index);
 
   // In the order in which they depend on each other, so that they die in the reverse.
-  const int node_;
-  const std::shared_ptr<Memory> memory_ = std::make_shared<Memory>();
   MemoryRegion region_;
   ProtectionDomain ring_domain_;  // For the direct path.
   ThreadDomain thread_domain_;

@@ -55,10 +55,10 @@ template <class T, class... Arguments>
 }
 
 // Whole pages of its own, because registering a page hides it from a forked child. They start as
-// zeros.
+// zeros. Without hugepages they are aligned to a page at most, which is all that a device sees.
 class SharedBuffer {
  public:
-  explicit SharedBuffer(std::size_t size, int node = -1);
+  explicit SharedBuffer(std::size_t size, int node = -1, std::size_t alignment = 1);
   SharedBuffer(const SharedBuffer&) = delete;
   ~SharedBuffer();
 
@@ -70,8 +70,13 @@ class SharedBuffer {
  private:
   std::pmr::memory_resource& pages_;
   const std::size_t size_;
+  const std::size_t alignment_;
   void* const start_;
 };
+
+// Freed buffers are kept for the next ones, so that a reset does not make DPDK's heap shrink and
+// grow: that waits for every secondary process. This gives them back.
+void release_spare_buffers() noexcept;
 
 // A thread that was abandoned in a wedged adapter may come back after rte_eal_cleanup(), which
 // waits for this lock. Recursive, because freeing an external buffer runs the application's code.

@@ -2,6 +2,7 @@
 
 #include <map>
 #include <mutex>
+#include <thread>
 
 #include "log.hpp"
 
@@ -14,11 +15,12 @@ struct Directory {
   struct Offered {
     int alarm;
     int device;
-    std::optional<Pipe> lease{};
+    std::optional<Tether> lease{};
   };
 
   std::mutex mutex;
   std::map<std::uint16_t, Offered> offers;
+  std::multimap<std::uint16_t, Fd> ended_leases;  // By port, until every holder has let go.
   std::map<Process, Fd> alive;
   Process newest = Process::kPrimary;
   std::uint64_t deaths = 0;
@@ -41,12 +43,15 @@ rte_mp_msg reply_to(Message message, Fd& received) {
   const auto found = known.offers.find(message.port_id);
   if (found == known.offers.end()) fail(ENODEV, "a secondary process wants a port that is down");
   auto& [alarm, device, lease] = found->second;
-  if (!lease) lease.emplace();
-  return message.with({alarm, device, lease->reader.get()});
+  if (!lease) {
+    std::erase_if(known.ended_leases, [](const auto& entry) { return is_cut(entry.second); });
+    lease.emplace();
+  }
+  return message.with({alarm, device, lease->other.get()});
 }
 
 int on_request(const rte_mp_msg* request, const void* peer) noexcept {
-  Fd received{request->num_fds > 0 ? request->fds[0] : -1};
+  Fd received = request->num_fds > 0 ? adopt(request->fds[0]) : Fd{};
   Message message = Message::in(*request);
   const std::lock_guard lock{directory().mutex};
   rte_mp_msg reply{};
@@ -79,14 +84,30 @@ Offer::Offer(std::uint16_t port_id, int alarm, int device) : port_id_{port_id} {
 
 Offer::~Offer() {
   const std::lock_guard lock{directory().mutex};
-  directory().offers.erase(port_id_);
+  auto offer = directory().offers.extract(port_id_);
+  std::optional<Tether>& lease = offer.mapped().lease;
+  if (!lease) return;
+  shutdown(lease->own.get(), SHUT_WR);
+  try {
+    directory().ended_leases.emplace(port_id_, std::move(lease->own));
+  } catch (const std::bad_alloc&) {
+    return;
+  }
+}
+
+void wait_until_let_go(std::uint16_t port_id) noexcept {
+  for (;; std::this_thread::sleep_for(std::chrono::milliseconds{10})) {
+    const std::lock_guard lock{directory().mutex};
+    std::erase_if(directory().ended_leases, [](const auto& entry) { return is_cut(entry.second); });
+    if (!directory().ended_leases.contains(port_id)) return;
+  }
 }
 
 Census take_census() noexcept {
   Directory& known = directory();
   const std::lock_guard lock{known.mutex};
   known.deaths +=
-      std::erase_if(known.alive, [](const auto& entry) { return has_hung_up(entry.second); });
+      std::erase_if(known.alive, [](const auto& entry) { return is_cut(entry.second); });
   return {known.alive.size(), known.deaths};
 }
 

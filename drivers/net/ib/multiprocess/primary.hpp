@@ -22,6 +22,10 @@ class Offer {
   const std::uint16_t port_id_;
 };
 
+// Waits, without limit, until no secondary holds the device of an offer that has ended. Only then
+// does closing it end the objects that the adapter has refused to destroy.
+void wait_until_let_go(std::uint16_t port_id) noexcept;
+
 // Of those that have made a burst.
 struct Census {
   std::size_t alive = 0;

@@ -3,6 +3,7 @@
 
 #include <fcntl.h>
 #include <poll.h>
+#include <sys/socket.h>
 
 #include <array>
 
@@ -18,7 +19,7 @@ inline constexpr auto kAction = std::to_array("net_ib");
 
 struct Message {
   enum class Kind : std::uint8_t {
-    // With the reading end of a pipe, which the secondary keeps open for as long as it lives.
+    // With one end of a Tether. The secondary keeps the other for as long as it lives.
     kIntroduce,
     // The reply carries the Descriptors.
     kAttach,
@@ -26,7 +27,7 @@ struct Message {
   enum Descriptors : std::uint8_t {
     kAlarm,
     kDevice,  // The uverbs file, for its doorbell pages.
-    kLease,   // A pipe that hangs up when the data path ends.
+    kLease,   // One end of a Tether, which is cut when the data path ends.
     kDescriptors
   };
 
@@ -44,27 +45,37 @@ struct Message {
 
   Kind kind{};
   std::uint16_t port_id = 0;
+  std::uint32_t serial = 0;  // EAL would take a late reply for that to the next request.
   // These are for replies.
   int error = 0;
   Process process = Process::kNobody;
 };
 
-struct Pipe {
-  Pipe() {
+// A pair of sockets that carry nothing. Each end learns when the other is shut down, or closed in
+// every process.
+struct Tether {
+  Tether() {
     std::array<int, 2> ends{};
-    if (pipe2(ends.data(), O_CLOEXEC) != 0)
-      fail(errno, "cannot make a pipe: {}", errno_text(errno));
-    reader = Fd{ends[0]};
-    writer = Fd{ends[1]};
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
+      fail(errno, "cannot make a pair of sockets: {}", errno_text(errno));
+    }
+    own = Fd{ends[0]};
+    other = Fd{ends[1]};
   }
 
-  Fd reader;
-  Fd writer;
+  Fd own;
+  Fd other;
 };
 
-[[nodiscard]] inline bool has_hung_up(const Fd& reader) noexcept {
-  pollfd watched{reader.get(), 0, 0};
+[[nodiscard]] inline bool is_cut(const Fd& end) noexcept {
+  pollfd watched{end.get(), POLLRDHUP, 0};
   return poll(&watched, 1, 0) == 1;
+}
+
+// EAL receives descriptors without FD_CLOEXEC.
+[[nodiscard]] inline Fd adopt(int fd) noexcept {
+  fcntl(fd, F_SETFD, FD_CLOEXEC);
+  return Fd{fd};
 }
 
 }  // namespace ibpmd::driver::multiprocess

@@ -38,6 +38,7 @@ struct Attachment {
 struct Secondary {
   std::mutex mutex;
   Fd sign_of_life;
+  std::uint32_t requests = 0;
   bool watches_leases = false;
   std::array<Attachment, RTE_MAX_ETHPORTS> ports;
 };
@@ -52,32 +53,23 @@ struct Reply {
   std::array<Fd, Message::kDescriptors> fds;
 };
 
-Reply ask_primary(rte_mp_msg request) {
+// With the lock.
+Reply ask_primary(Message message, std::initializer_list<int> fds = {}) {
+  message.serial = ++self().requests;
+  rte_mp_msg request = message.with(fds);
   struct rte_mp_reply replies {};
   const int result = rte_mp_request_sync(&request, &replies, &kReplyPatience);
   const std::unique_ptr<rte_mp_msg, void (*)(void*)> packet{replies.msgs, std::free};
   if (result != 0 || replies.nb_received != 1) fail(ETIMEDOUT, "the primary does not answer");
   Reply reply{Message::in(*packet), {}};
   for (int index = 0; index < std::min<int>(packet->num_fds, reply.fds.size()); ++index) {
-    reply.fds[index] = Fd{packet->fds[index]};
+    reply.fds[index] = adopt(packet->fds[index]);
   }
+  if (reply.message.serial != message.serial) fail(ETIMEDOUT, "the primary answers too late");
   if (const int error = reply.message.error) {
     fail(error, "the primary refuses: {}", errno_text(error));
   }
   return reply;
-}
-
-void introduce() {
-  if (this_process() != Process::kPrimary) return;
-  // A child must neither keep its dead parent's queues locked, nor use them under its number.
-  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] {
-    self().sign_of_life = {};
-    own_process = Process::kPrimary;
-  });
-  Pipe pipe;
-  const Reply reply = ask_primary(Message{Message::Kind::kIntroduce}.with({pipe.reader.get()}));
-  self().sign_of_life = std::move(pipe.writer);
-  own_process = reply.message.process;
 }
 
 // A descriptor or a mapping would keep the kernel from closing the primary's device. If the primary
@@ -92,11 +84,25 @@ void let_go(Attachment& port) noexcept {
   port.lease = {};
 }
 
+void introduce() {
+  if (this_process() != Process::kPrimary) return;
+  // A child must not keep its parent's queues locked or its devices open, nor use its number.
+  [[maybe_unused]] static const int once = pthread_atfork(nullptr, nullptr, [] {
+    for (Attachment& port : self().ports) let_go(port);
+    self().sign_of_life = {};
+    own_process = Process::kPrimary;
+  });
+  Tether tether;
+  const Reply reply = ask_primary({Message::Kind::kIntroduce}, {tether.other.get()});
+  self().sign_of_life = std::move(tether.own);
+  own_process = reply.message.process;
+}
+
 void check_leases(void*) noexcept {
   const std::lock_guard lock{self().mutex};
   bool any = false;
   for (Attachment& port : self().ports) {
-    if (port.lease && has_hung_up(port.lease)) let_go(port);
+    if (port.lease && is_cut(port.lease)) let_go(port);
     any |= bool{port.lease};
   }
   self().watches_leases =
@@ -112,7 +118,7 @@ void attach(std::uint16_t port_id, std::uint64_t life, hca::Access access) {
          "the port is on the verbs path, whose objects belong to the primary. Make all bursts "
          "there, or use an mlx5 adapter with path=direct");
   }
-  Reply reply = ask_primary(Message{Message::Kind::kAttach, port_id}.with({}));
+  Reply reply = ask_primary({Message::Kind::kAttach, port_id});
   if (!reply.fds.back()) fail(EMFILE, "this process can open no more files: raise `ulimit -n`");
   let_go(port);
   port.alarm = std::move(reply.fds[Message::kAlarm]);
