@@ -109,7 +109,6 @@ class RxQp : public OnNode {
         is_simple_{has_one_queue_ && setup.buffers.is_uniform() && setup.timestamp_offset < 0},
         // NOLINTNEXTLINE(bugprone-throw-keyword-missing): it goes by the name.
         exceptions_{setup.node, setup.is_first ? 256U : 64U} {}
-  ~RxQp() = default;
 
   // Every rx_burst reads these, so they share no line with what the poller writes.
   std::atomic<bool> on_service_{false};

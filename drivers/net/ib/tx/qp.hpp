@@ -110,7 +110,6 @@ class TxQp : public OnNode {
         slots_{setup.node, setup.queue.entries},
         copies_{setup.queue.buffer, setup.queue.lkey},
         doorbell_offset_{setup.queue.direct_qp.uar_mmap_offset} {}
-  ~TxQp() = default;
 
   const hca::Access access_;
   Counters& counters_;
