@@ -28,7 +28,8 @@ static void start_port(void) {
   check(pool ? 0 : -rte_errno, "make a pool");
   for (int queue = 0; queue < kQueues; ++queue) {
     check(rte_eth_rx_queue_setup(0, queue, 512, SOCKET_ID_ANY, NULL, pool), "set up a queue");
-    check(rte_eth_tx_queue_setup(0, queue, 512, SOCKET_ID_ANY, NULL), "set up a queue");
+    // So large that their rings have hugepages to themselves.
+    check(rte_eth_tx_queue_setup(0, queue, 8192, SOCKET_ID_ANY, NULL), "set up a queue");
   }
   check(rte_eth_dev_start(0), "start");
 }
@@ -64,6 +65,7 @@ int main(int argc, char** argv) {
       }
     }
     // The secondary stays busy, so that a signal finds it in a burst.
+    if (!primary) (void)rte_eth_tx_burst(0, queue, mbufs, 0);
     if (primary && count == 0) usleep(100);
   }
   if (primary) check(rte_eth_dev_stop(0), "stop");

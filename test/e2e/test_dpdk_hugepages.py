@@ -71,7 +71,7 @@ def test_memory_that_comes_and_goes_is_followed(module_lab, hugetlbfs):
 
 
 def test_an_adapter_that_answers_after_the_cleanup_finds_its_rings(module_lab, hugetlbfs):
-    result = run(BUILD / "test/recovery/after_cleanup_test", "--on-hugepages", timeout=120)
+    result = run(BUILD / "test/recovery/after_cleanup_test", *hugetlbfs, timeout=120)
     assert re.search(r"PASSED +\] 1", result.stdout)
 
 

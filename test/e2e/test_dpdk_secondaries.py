@@ -65,13 +65,18 @@ def test_a_secondary_goes_on_after_resets_and_lets_go_of_the_old_device(lab):
     pair = Pair(lab)
     secondary = pair.secondary()
     queues = pair.echo()
-    for resets in 1, 2:
-        assert len(doorbell_pages(secondary)) == 1
-        lab.subnet.fault("h1", "fatal")
-        pair.primary.wait_until(lambda: pair.primary.log.count("recovered\n") == resets, "recovery")
-        wait_until(lambda: not doorbell_pages(secondary), "the old doorbell page to go")
+
+    def expect_recovery(number):
+        pair.primary.wait_until(lambda: pair.primary.log.count("recovered\n") == number, "recovery")
         pair.peer.wait_neighbour(US, pair.primary)
-        assert pair.echo() == queues
+        assert pair.echo() == queues and len(doorbell_pages(secondary)) == 1
+
+    lab.subnet.fault("h1", "fatal")
+    expect_recovery(1)
+    lab.subnet.fault("h1", "remove")
+    wait_until(lambda: not doorbell_pages(secondary), "the old doorbell page to go")
+    lab.subnet.fault("h1", "add")
+    expect_recovery(2)
 
 
 @pytest.mark.parametrize("devargs", ["", "rx_qps=1"])

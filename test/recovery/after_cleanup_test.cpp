@@ -32,7 +32,7 @@ int main(int argc, char** argv) {
   using namespace ibpmd::test;
   Setup setup = rig_setup("mlx5");
   // The rings are then in DPDK's memory. The caller has reserved the pages.
-  if (argc > 1 && std::string_view{argv[1]} == "--on-hugepages") setup.memory = {"--in-memory"};
+  if (argc == 3 && std::string_view{argv[1]} == "--huge-dir") setup.memory = {argv[1], argv[2]};
   const int status = run_on_subnet(argv, setup, leave_a_port_wedged);
   if (status != 0 || !wedged_at) return status;
   testing::InitGoogleTest(&argc, argv);
