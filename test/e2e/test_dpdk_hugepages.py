@@ -50,7 +50,8 @@ def secondary(primary, program, *options):
 @pytest.mark.parametrize("eal, options", [
     ([], []),
     (["--single-file-segments"], []),
-    (["--legacy-mem", "-m", "128"], []),
+    # By physical addresses the heap could be in pieces that are too small for testpmd.
+    (["--legacy-mem", "-m", "128", "--iova-mode=va"], []),
     ([], ["--mp-alloc=xbuf"]),
     (["--iova-mode=va"], ["--mp-alloc=xmem"]),
     (["--iova-mode=va"], ["--mp-alloc=anon"]),

@@ -17,15 +17,15 @@ FLOWS = range(1000, 1032)
 class Pair:
     """A primary that echoes on queue 0 of h1's port, and a peer on h2."""
 
-    def __init__(self, lab, devargs="", peer_devargs=""):
+    def __init__(self, lab, devargs="", eal=()):
         self.lab = lab
         lab.up()
-        memory = lab.hugepages(256)
+        memory = [*lab.hugepages(256), *eal]
         self.primary = lab.dpdk("h1", ECHO, f"ip={US}/24,{devargs}".strip(","), options=["0"],
                                 memory=memory, lcores=1, link=False)
         self.primary.wait_for("echoing")
         self.primary.wait_link()
-        self.peer = lab.frame_port("h2", f"ip={PEER}/24,{peer_devargs}".strip(","))
+        self.peer = lab.frame_port("h2", f"ip={PEER}/24")
 
     def secondary(self):
         """One that echoes on queue 1. It needs no simulator of its own."""
@@ -107,10 +107,14 @@ def test_a_secondary_that_dies_does_not_hold_up_a_reset(lab):
         assert pair.echo() == queues
 
 
-def test_on_the_verbs_path_it_is_refused_again_and_again(lab):
-    pair = Pair(lab, "path=verbs")
+@pytest.mark.parametrize("devargs, eal, cause", [
+    ("path=verbs", [], "the port is on the verbs path"),
+    ("", ["--legacy-mem", "--iova-mode=va", "-m", "128"], "with --legacy-mem"),
+])
+def test_where_it_cannot_work_it_is_refused_again_and_again(lab, devargs, eal, cause):
+    pair = Pair(lab, devargs, eal)
     secondary = pair.secondary()
-    refusal = "this secondary process cannot send or receive: the port is on the verbs path"
+    refusal = f"this secondary process cannot send or receive: {cause}"
     secondary.wait_until(lambda: secondary.log.count(refusal) >= 2, "two refusals")
     assert secondary.interrupt(signal.SIGTERM) == 0
 

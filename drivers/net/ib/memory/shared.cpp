@@ -90,7 +90,13 @@ DpdkHeap& dpdk_heap(int node) {
 
 }  // namespace
 
-bool memory_is_shared() noexcept { return rte_eal_has_hugepages() != 0; }
+bool memory_is_shared() noexcept {
+  // Only this tells whether the heap is fixed, as it is with --legacy-mem and --no-huge.
+  static const bool heap_grows =
+      rte_mem_event_callback_unregister("net_ib_never_registered", nullptr) != 0 &&
+      rte_errno != ENOTSUP;
+  return heap_grows;
+}
 
 std::pmr::memory_resource& shared_heap() {
   return memory_is_shared() ? dpdk_heap(SOCKET_ID_ANY) : *std::pmr::new_delete_resource();

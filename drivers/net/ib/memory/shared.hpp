@@ -1,6 +1,7 @@
-// Memory for all that bursts reach, so that those of a secondary process can too. With hugepages it
-// is DPDK's, which every process maps at the same address. Without them DPDK has no secondary
-// processes and little memory, so it is the process's own. What lives in it must need no vtable.
+// Memory for all that bursts reach, so that those of a secondary process can too. It is DPDK's,
+// which every process maps at the same address. But where DPDK's heap cannot grow, it may have no
+// room to spare, or no piece that is large enough, so there it is the process's own. What lives in
+// it must need no vtable.
 #pragma once
 
 #include <memory>
@@ -55,7 +56,7 @@ template <class T, class... Arguments>
 }
 
 // Whole pages of its own, because registering a page hides it from a forked child. They start as
-// zeros. Without hugepages they are aligned to a page at most, which is all that a device sees.
+// zeros. The process's own are aligned to a page at most, which is all that a device sees.
 class SharedBuffer {
  public:
   explicit SharedBuffer(std::size_t size, int node = -1, std::size_t alignment = 1);

@@ -118,6 +118,11 @@ void attach(std::uint16_t port_id, std::uint64_t life, hca::Access access) {
          "the port is on the verbs path, whose objects belong to the primary. Make all bursts "
          "there, or use an mlx5 adapter with path=direct");
   }
+  if (!memory_is_shared()) {
+    fail(ENOTSUP,
+         "with --legacy-mem the port's rings are in the primary's own memory. Leave that option "
+         "out");
+  }
   Reply reply = ask_primary({Message::Kind::kAttach, port_id});
   if (!reply.fds.back()) fail(EMFILE, "this process can open no more files: raise `ulimit -n`");
   let_go(port);
