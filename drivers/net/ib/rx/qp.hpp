@@ -46,7 +46,7 @@ class RxQp : public OnNode {
   // Posts the spare buffers.
   [[nodiscard]] static std::unique_ptr<RxQp> make(const RxQpSetup& setup);
   static void operator delete(RxQp* qp, std::destroying_delete_t) noexcept;
-  static void operator delete(void* memory, Node) noexcept { rte_free(memory); }
+  using OnNode::operator delete;  // For a constructor that throws.
 
   // Moves up to `most` datagrams, a batch at most, to the queues' lanes, and posts the buffers that
   // the queues have given back. It never touches a pool. Returns 0 if another thread is polling.

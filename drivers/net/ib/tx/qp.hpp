@@ -39,7 +39,7 @@ class TxQp : public OnNode {
 
   [[nodiscard]] static std::unique_ptr<TxQp> make(const TxQpSetup& setup);
   static void operator delete(TxQp* qp, std::destroying_delete_t) noexcept;
-  static void operator delete(void* memory, Node) noexcept { rte_free(memory); }
+  using OnNode::operator delete;  // For a constructor that throws.
 
   // These free mbufs, so they are for the application's calls alone.
 
