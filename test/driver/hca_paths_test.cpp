@@ -93,7 +93,10 @@ TEST(HcaPaths, DeliverTheSameFramesAndCountTheSameDrops) {
     SCOPED_TRACE(fmt::format("seed {}", seed));
     const Outcome direct = run_seeded_traffic("direct", seed);
     const Outcome verbs = run_seeded_traffic("verbs", seed);
-    EXPECT_TRUE(direct.received == verbs.received);
+    ASSERT_EQ(direct.received.size(), verbs.received.size());
+    for (std::size_t index = 0; index < direct.received.size(); ++index) {
+      ASSERT_EQ(direct.received[index], verbs.received[index]) << "frame " << index;
+    }
     EXPECT_EQ(direct.counters, verbs.counters);
 
     ASSERT_EQ(direct.received.size(), direct.sent.size());
