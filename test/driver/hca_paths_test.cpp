@@ -7,7 +7,7 @@
 #include <random>
 
 #include "ibpmd/sim/control.h"
-#include "support/port.hpp"
+#include "support/neighbours.hpp"
 #include "support/subnet.hpp"
 
 namespace ibpmd::test {
@@ -59,8 +59,9 @@ Outcome run_seeded_traffic(const std::string& path, unsigned seed) {
       Flow{.from = "10.0.0.1", .to = "10.0.0.2", .to_mac = neighbour_mac("10.0.0.2")},
       Flow{.from = "10.0.0.1", .to = "10.0.0.2"}, Flow{.from = "fd00::1", .to = "fd00::2"},
       Flow{.from = "10.0.0.1", .to = "239.1.2.3", .to_mac = {1, 0, 0x5e, 1, 2, 3}}};
-  // Packets that go by the service's QP could be overtaken by those of other flows.
+  // Packets that wait for a route can be overtaken by those of other flows.
   for (const Flow& flow : flows) establish(from, to, flow);
+  for (const Flow& flow : flows) EXPECT_TRUE(gets_to_know(to, flow.from));
   rte_eth_xstats_reset(from.id());
 
   Outcome outcome;
@@ -105,6 +106,7 @@ TEST(HcaPaths, DeliverTheSameFramesAndCountTheSameDrops) {
       const Frame& received = direct.received[index];
       ASSERT_TRUE(std::equal(sent.begin() + 12, sent.end(), received.begin() + 12, received.end()))
           << "frame " << index;
+      ASSERT_EQ(received[6], sent[12] == 0x86 ? 0x0a : 0x06) << "the source MAC of frame " << index;
     }
     EXPECT_GT(direct.counters.at("tx_copied"), 0U);
     EXPECT_GT(direct.counters.at("tx_errors"), 0U);

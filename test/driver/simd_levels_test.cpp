@@ -8,7 +8,7 @@
 #include <random>
 
 #include "ibpmd/sim/control.h"
-#include "support/port.hpp"
+#include "support/neighbours.hpp"
 
 // In DPDK 22.11 this header has C linkage only if another has included it.
 extern "C" {
@@ -56,6 +56,7 @@ class SeededBursts {
 
   Results run() {
     for (const Flow& flow : {named_, by_address_, ipv6_, to_group_, elsewhere_}) resolve(flow);
+    for (const Flow& flow : {named_, ipv6_}) EXPECT_TRUE(gets_to_know(to_, flow.from));
     rte_eth_xstats_reset(from_.id());
     results_.queues.assign(results_.queues.size(), {});
     for (unsigned burst = 0; burst < 80; ++burst) send_burst();
@@ -161,8 +162,6 @@ class SeededBursts {
       if (!is_udp(frame)) continue;
       EXPECT_TRUE(intact_sequence(frame));
       EXPECT_EQ(mbuf->port, to_.id());
-      // Its source MAC depends on whether the service has learnt of the sender yet.
-      if (frame[12] == 0x86) std::fill_n(&frame[6], 6, 0);
       results_.queues[queue].push_back({frame,
                                         {mbuf->pkt_len, mbuf->data_off, mbuf->nb_segs, mbuf->refcnt,
                                          mbuf->packet_type, mbuf->ol_flags, mbuf->hash.rss}});

@@ -100,11 +100,13 @@ def test_flows_lose_nothing_without_an_sm_and_groups_return_with_their_new_mlid(
     subnet = lab.up("--hosts", 3)
     # Its groups take the low MLIDs, and do not come back after the restart.
     squatter = start(lab, 3, ",".join(f"group=239.9.9.{n}" for n in range(1, 9)))
-    wait_until(lambda: members(subnet, "ff12:401b:ffff::f09:908"), "the squatter's groups")
-    squatter.quit()
+    wait_until(lambda: all(members(subnet, f"ff12:401b:ffff::f09:90{n}") for n in range(1, 9)),
+               "the squatter's groups")
     one, two = start(lab, 1), start(lab, 2, f"group={GROUP}")
     wait_until(lambda: "h2" in members(subnet, GROUP_MGID), "the join")
     old_mlid = group(subnet, GROUP_MGID)["mlid"]
+    assert old_mlid > 0xC008
+    squatter.quit()  # Only now, because it leaves its groups, and that frees their MLIDs.
 
     with Stream(one, two) as there, Stream(two, one) as back, Stream(one, two, GROUP) as multicast:
         multicast.flows()
