@@ -43,6 +43,16 @@ template <int... Lanes, class Vector>
 #endif
 }
 
+[[nodiscard, gnu::always_inline]] inline Four<U32x4> transposed(const Four<U32x4>& rows) noexcept {
+  const U32x4 top_left = shuffle<0, 4, 1, 5>(rows[0], rows[1]);
+  const U32x4 top_right = shuffle<2, 6, 3, 7>(rows[0], rows[1]);
+  const U32x4 bottom_left = shuffle<0, 4, 1, 5>(rows[2], rows[3]);
+  const U32x4 bottom_right = shuffle<2, 6, 3, 7>(rows[2], rows[3]);
+  return {shuffle<0, 1, 4, 5>(top_left, bottom_left), shuffle<2, 3, 6, 7>(top_left, bottom_left),
+          shuffle<0, 1, 4, 5>(top_right, bottom_right),
+          shuffle<2, 3, 6, 7>(top_right, bottom_right)};
+}
+
 // Converts each lane between host and network order.
 [[nodiscard, gnu::always_inline]] inline U32x4 big_endian(U32x4 words) noexcept {
   if constexpr (std::endian::native == std::endian::big) return words;
@@ -79,6 +89,13 @@ template <class T>
   return {shuffle<0, 2, 4, 6>(low, high), shuffle<1, 3, 5, 7>(low, high)};
 }
 
+// The same for four words in a row.
+template <class T>
+[[nodiscard, gnu::always_inline]] inline Four<U32x4> word_quads_at(const Four<T*>& starts,
+                                                                   std::ptrdiff_t offset) noexcept {
+  return transposed(four_of([&](int lane) { return load<U32x4>(byte_at(starts[lane], offset)); }));
+}
+
 // What follows finds faults: a lane that is not zero has failed. So `|` joins checks.
 
 [[nodiscard, gnu::always_inline]] inline U32x4 where_equal(U32x4 left, U32x4 right) noexcept {
@@ -89,6 +106,13 @@ template <class T>
 [[nodiscard, gnu::always_inline]] inline U32x4 where_greater(U32x4 values, U32x4 most) noexcept {
   using Signed [[gnu::vector_size(16)]] = std::int32_t;
   return std::bit_cast<U32x4>(std::bit_cast<Signed>(values) > std::bit_cast<Signed>(most));
+}
+
+// `where` comes from one of those two.
+[[nodiscard, gnu::always_inline]] inline U32x4 pick(U32x4 where, U32x4 there,
+                                                    U32x4 elsewhere) noexcept {
+  using Signed [[gnu::vector_size(16)]] = std::int32_t;
+  return std::bit_cast<Signed>(where) < 0 ? there : elsewhere;
 }
 
 [[nodiscard, gnu::always_inline]] inline U32x4 in_each_lane(std::uint32_t value) noexcept {

@@ -386,20 +386,23 @@ class Segmenting final : public Subject {
   std::size_t sent_ = 0;
 };
 
-// With the driver's own routine, which is faster than DPDK's.
+// With the driver's own routine and vector instructions. That is faster than DPDK's.
 class Summing final : public Subject {
  public:
   explicit Summing(const Workload& workload) : workload_{workload}, pool_{pool_for(workload)} {}
 
   void load() override { chains_ = packets_.make(pool_, workload_.round); }
   void forward(unsigned) override {
-    sum_ = 0;
-    for (const rte_mbuf* mbuf : chains_) {
-      for (; mbuf != nullptr; mbuf = mbuf->next) {
-        sum_ += driver::ones_complement::sum_of(rte_pktmbuf_mtod(mbuf, const std::uint8_t*),
-                                                mbuf->data_len);
+    sum_ = driver::with_simd(simd_, [this](auto level) {
+      std::uint64_t sum = 0;
+      for (const rte_mbuf* mbuf : chains_) {
+        for (; mbuf != nullptr; mbuf = mbuf->next) {
+          sum += driver::ones_complement::sum_of<level>(rte_pktmbuf_mtod(mbuf, const std::uint8_t*),
+                                                        mbuf->data_len);
+        }
       }
-    }
+      return sum;
+    });
   }
   bool check() override {
     rte_pktmbuf_free_bulk(chains_.data(), chains_.size());
@@ -414,6 +417,7 @@ class Summing final : public Subject {
   LargePackets packets_;
   test::Pool pool_;
   std::vector<rte_mbuf*> chains_;
+  const driver::Simd simd_ = driver::choose_simd();
   std::uint64_t sum_ = 0;
   std::optional<std::uint64_t> first_sum_;
 };

@@ -3,6 +3,7 @@
 #include <rte_flow.h>
 
 #include <cstring>
+#include <random>
 
 #include "ethdev/fixture.hpp"
 
@@ -195,6 +196,144 @@ TEST_F(FlowRules, ThousandsOfRulesLastThroughARestart) {
   establish(*sender, *receiver, flow);
   for (std::uint16_t port = 1000; port < 4000; port += 37)
     EXPECT_EQ(queue_of({.to_port = port}), port % 4);
+}
+
+// Marks tell which rule has won, and bursts arrive whole, so that they are read four at a time.
+class MarkingRules : public FlowRules {
+ protected:
+  struct Fields {
+    std::uint8_t protocol, tos, ttl, source, tcp_flags;
+    std::uint16_t from_port, to_port;
+  };
+  struct Rule {
+    Fields value, mask;
+    std::uint32_t priority, mark;
+    rte_flow* handle;
+
+    [[nodiscard]] bool matches(const Fields& packet) const {
+      const auto differs = [&](auto field) { return (packet.*field ^ value.*field) & mask.*field; };
+      return (differs(&Fields::protocol) | differs(&Fields::tos) | differs(&Fields::ttl) |
+              differs(&Fields::source) | differs(&Fields::tcp_flags) | differs(&Fields::from_port) |
+              differs(&Fields::to_port)) == 0;
+    }
+  };
+  static constexpr Fields kPorts{0xff, 0, 0, 0, 0, 0xffff, 0xffff};
+
+  void add(const Fields& value, Fields mask, std::uint32_t priority = 0) {
+    const bool is_tcp = value.protocol == IPPROTO_TCP;
+    if (!is_tcp) mask.tcp_flags = 0;
+    const auto ip_of = [&](const Fields& fields) {
+      rte_flow_item_ipv4 ip{};
+      ip.hdr.type_of_service = fields.tos;
+      ip.hdr.time_to_live = fields.ttl;
+      ip.hdr.src_addr = htonl(fields.source);
+      return keep(ip);
+    };
+    const auto transport_of = [&](const Fields& fields) -> const void* {
+      rte_flow_item_tcp tcp{};
+      rte_flow_item_udp udp{};
+      tcp.hdr.src_port = udp.hdr.src_port = htons(fields.from_port);
+      tcp.hdr.dst_port = udp.hdr.dst_port = htons(fields.to_port);
+      tcp.hdr.tcp_flags = fields.tcp_flags;
+      return is_tcp ? static_cast<const void*>(keep(tcp)) : keep(udp);
+    };
+    rte_flow* const handle =
+        create({{RTE_FLOW_ITEM_TYPE_IPV4, ip_of(value), nullptr, ip_of(mask)},
+                {is_tcp ? RTE_FLOW_ITEM_TYPE_TCP : RTE_FLOW_ITEM_TYPE_UDP, transport_of(value),
+                 nullptr, transport_of(mask)}},
+               {{RTE_FLOW_ACTION_TYPE_MARK, keep(rte_flow_action_mark{++marks})}}, priority);
+    ASSERT_TRUE(handle) << error.message;
+    rules.push_back({value, mask, priority, marks, handle});
+  }
+
+  void remove(std::size_t index) {
+    ASSERT_EQ(rte_flow_destroy(receiver->id(), rules[index].handle, &error), 0);
+    rules.erase(rules.begin() + index);
+  }
+
+  void expect_marks(const std::vector<Fields>& burst) {
+    std::vector<Frame> frames;
+    for (const Fields& fields : burst) {
+      Frame& frame = frames.emplace_back(Packet{.protocol = fields.protocol,
+                                                .from_port = fields.from_port,
+                                                .to_port = fields.to_port,
+                                                .options = ++packets % 29 == 0,
+                                                .tcp_flags = fields.tcp_flags}
+                                             .frame());
+      frame[RTE_ETHER_HDR_LEN + offsetof(rte_ipv4_hdr, type_of_service)] = fields.tos;
+      frame[RTE_ETHER_HDR_LEN + offsetof(rte_ipv4_hdr, time_to_live)] = fields.ttl;
+      frame[RTE_ETHER_HDR_LEN + offsetof(rte_ipv4_hdr, src_addr) + 3] = fields.source;
+    }
+    {
+      const PausedAdapter paused;
+      sender->send(frames);
+      ibpmd_sim_step();
+    }
+    for (const Fields& fields : burst) {
+      const Rule* best = nullptr;
+      for (const Rule& rule : rules) {
+        if (rule.matches(fields) && (!best || rule.priority < best->priority)) best = &rule;
+      }
+      last = receive_data(*receiver);
+      ASSERT_EQ((last->ol_flags & RTE_MBUF_F_RX_FDIR_ID) != 0 ? last->hash.fdir.hi : 0,
+                best != nullptr ? best->mark : 0);
+    }
+  }
+
+  std::vector<Rule> rules;  // The oldest first.
+  std::uint32_t marks = 0;
+  unsigned packets = 0;
+};
+
+TEST_F(MarkingRules, TheBestThatMatchesWinsAsRulesComeAndGo) {
+  std::mt19937 random{5};
+  const auto random_fields = [&]() -> Fields {
+    const auto few = [&] { return static_cast<std::uint8_t>(1 + random() % 3); };
+    const std::uint8_t protocol = random() % 2 == 0 ? IPPROTO_TCP : IPPROTO_UDP;
+    return {protocol, few(), few(), few(), few(), few(), static_cast<std::uint16_t>(random() % 40)};
+  };
+  const std::array masks{kPorts, Fields{0xff, 0, 0, 0xff, 0, 0, 0xffff},
+                         Fields{0xff, 0xff, 0, 0, 0xff, 0, 0xffff},
+                         Fields{0xff, 0, 0xff, 0, 0, 0xffff, 0xfffc}};
+  for (unsigned round = 0; round < 60; ++round) {
+    for (unsigned change = 0; change < 15; ++change) {
+      if (!rules.empty() && random() % 10 < (round < 30 ? 2U : 8U)) {
+        remove(random() % rules.size());
+      } else {
+        add(random_fields(), masks[random() % masks.size()], random() % 4);
+      }
+    }
+    std::vector<Fields> burst(1 + random() % 60);
+    std::ranges::generate(burst, random_fields);
+    ASSERT_NO_FATAL_FAILURE(expect_marks(burst)) << "round " << round;
+  }
+}
+
+TEST_F(MarkingRules, TwoValuesWithOneSignatureAreToldApart) {
+  // Found by a search through the ports, with flow/table.cpp's signature_of().
+  const Fields one{IPPROTO_UDP, 0, 9, 1, 0, 20086, 1000};
+  const Fields other{IPPROTO_UDP, 0, 9, 1, 0, 27855, 1001};
+  add(one, kPorts);
+  expect_marks({one, other});
+  add(other, kPorts);
+  expect_marks({one, other});
+  remove(0);
+  expect_marks({one, other});
+}
+
+TEST_F(MarkingRules, APortTakes65536AndThenOneForEachThatGoes) {
+  receiver->stop();
+  const auto to = [](std::uint16_t port) { return Fields{IPPROTO_UDP, 0, 9, 1, 0, 9, port}; };
+  for (unsigned port = 0; port <= UINT16_MAX; ++port)
+    ASSERT_NO_FATAL_FAILURE(add(to(port), kPorts));
+  EXPECT_EQ(refusal({udp_to(1)}, {to_queue(0)}), "a port takes 65536 rules at most");
+  remove(5000);
+  add(to(6000), kPorts, 1);
+  remove(5999);
+  receiver->start();
+  receiver->wait_link();
+  establish(*sender, *receiver, flow);
+  expect_marks({to(0), to(5000), to(6000), to(40000), to(65535)});
 }
 
 TEST_F(FlowRules, WhatIsNotSupportedIsRefusedWithAMessage) {

@@ -5,9 +5,9 @@
 #include <functional>
 #include <random>
 
-#include "checksum.hpp"
 #include "ethdev/packets.hpp"
 #include "ibpmd/base/bytes.hpp"
+#include "plain_ipv4.hpp"
 #include "rx/offloads.hpp"
 #include "tx/offloads.hpp"
 
@@ -39,7 +39,9 @@ class HeapChain {
     rte_mbuf* previous = mbufs_.empty() ? nullptr : &mbufs_.back();
     rte_mbuf& mbuf = mbufs_.emplace_back();
     mbuf.data_len = bytes.size();
-    bytes.reserve(1);
+    bytes.reserve(driver::kPlainIpv4Readable);
+    mbuf.buf_len = bytes.capacity();
+    rte_mbuf_refcnt_set(&mbuf, 1);
     mbuf.buf_addr = buffers_.emplace_back(std::move(bytes)).data();
     if (previous != nullptr) previous->next = &mbuf;
   }
@@ -61,12 +63,13 @@ std::vector<Frame> written(const rte_mbuf* mbuf) {
 struct Annotation {
   std::uint32_t type;
   std::uint64_t flags;
+  bool operator==(const Annotation&) const = default;
 };
 
 Annotation annotated(const Frame& frame, std::size_t segment_size = 60000,
                      std::uint64_t offloads = driver::kRxChecksumOffloads) {
   HeapChain chain{frame, segment_size};
-  driver::annotate(std::array{chain.get()}, offloads);
+  driver::annotate(driver::choose_simd(), std::array{chain.get()}, offloads);
   return {chain.get()->packet_type, chain.get()->ol_flags};
 }
 
@@ -79,13 +82,108 @@ std::vector<Packet> tcp_and_udp_shapes() {
 
 TEST(ChecksumUnit, AgreesWithDpdkAtEveryLengthAndLosesNoCarry) {
   const auto agrees = [](const Frame& bytes) {
-    return driver::Checksum{}.add(bytes.data(), bytes.size()).value() ==
-           static_cast<std::uint16_t>(~rte_raw_cksum(bytes.data(), bytes.size()));
+    const auto at = [&](driver::Simd simd) {
+      return driver::with_simd(simd, [&](auto level) {
+        return driver::Checksum{}.add<level>(bytes.data(), bytes.size()).sum();
+      });
+    };
+    const std::uint16_t expected = rte_raw_cksum(bytes.data(), bytes.size());
+    return at(driver::Simd::kPortable) == expected && at(driver::choose_simd()) == expected;
   };
   for (unsigned length = 1; length < 200; ++length) {
     EXPECT_TRUE(agrees(random_bytes(length, length))) << length;
   }
   for (const unsigned length : {65535, 65536}) EXPECT_TRUE(agrees(Frame(length, 0xff))) << length;
+}
+
+// Mostly plain IPv4, on either side of the length that is summed without a loop.
+Packet random_packet(std::mt19937& random) {
+  Packet packet{
+      .protocol = static_cast<std::uint8_t>(random() % 2 == 0 ? IPPROTO_TCP : IPPROTO_UDP),
+      .options = random() % 40 == 0,
+      .ip_id = static_cast<std::uint16_t>(random())};
+  packet.payload = random_bytes(random() % (random() % 4 == 0 ? 300 : 40), random());
+  return packet;
+}
+
+void damage_now_and_then(Frame& frame, std::mt19937& random) {
+  const unsigned kind = random() % 24;
+  if (kind < 2) frame[12 + random() % (frame.size() - 12)] ^= 1 << random() % 8;
+  if (kind == 2) frame.resize(14 + random() % (frame.size() - 14));
+  if (kind == 3) frame.push_back(0xee);
+}
+
+TEST(RxOffloadUnit, ABurstIsJudgedAsItsFramesAreInPieces) {
+  std::mt19937 random{11};
+  for (unsigned round = 0; round < 3000; ++round) {
+    const std::uint64_t offloads = round % 2 == 0 ? driver::kRxChecksumOffloads : random();
+    std::deque<HeapChain> chains;
+    std::vector<rte_mbuf*> burst;
+    std::vector<Annotation> expected;
+    for (unsigned left = 1 + random() % 9; left > 0; --left) {
+      Frame frame = random_packet(random).frame();
+      damage_now_and_then(frame, random);
+      burst.push_back(chains.emplace_back(frame).get());
+      expected.push_back(annotated(frame, 13, offloads));
+    }
+    driver::annotate(round % 3 == 0 ? driver::Simd::kPortable : driver::choose_simd(), burst,
+                     offloads);
+    for (std::size_t index = 0; index < burst.size(); ++index) {
+      ASSERT_EQ((Annotation{burst[index]->packet_type, burst[index]->ol_flags}), expected[index])
+          << "frame " << index << " of round " << round;
+    }
+  }
+}
+
+TEST(TxOffloadUnit, InPlaceAFrameIsFinishedAsItsCopyWouldBeOrNotTouched) {
+  constexpr std::uint64_t kRequests = RTE_MBUF_F_TX_IP_CKSUM | RTE_MBUF_F_TX_L4_MASK;
+  struct Case {
+    Frame given;
+    std::uint64_t flags;
+    std::vector<Frame> copies;
+    bool is_ordinary;
+  };
+  std::mt19937 random{12};
+  for (unsigned round = 0; round < 3000; ++round) {
+    std::deque<HeapChain> chains;
+    std::vector<rte_mbuf*> burst;
+    std::vector<Case> cases;
+    for (unsigned left = 1 + random() % 9; left > 0; --left) {
+      const Packet packet = random_packet(random);
+      Frame frame = packet.unfinished_frame();
+      damage_now_and_then(frame, random);
+      rte_mbuf* const mbuf = burst.emplace_back(chains.emplace_back(frame).get());
+      packet.ask_for_offloads(mbuf);
+      const unsigned oddity = random() % 40;
+      if (oddity == 0) mbuf->ol_flags &= ~RTE_MBUF_F_TX_IP_CKSUM;
+      if (oddity == 1) mbuf->ol_flags &= ~RTE_MBUF_F_TX_L4_MASK;
+      if (oddity == 2) mbuf->ol_flags ^= RTE_MBUF_F_TX_TCP_CKSUM ^ RTE_MBUF_F_TX_UDP_CKSUM;
+      if (oddity == 3) mbuf->l3_len = 24;
+      std::vector<Frame> copies = written(mbuf);
+      if (oddity == 4) mbuf->ol_flags &= ~kRequests;
+      if (oddity == 5) rte_mbuf_refcnt_set(mbuf, 2);
+      if (oddity == 6) mbuf->ol_flags |= RTE_MBUF_F_INDIRECT;
+      if (oddity == 7) mbuf->data_off = 1000;
+      if (oddity == 8) ++mbuf->pkt_len;
+      if (oddity >= 4 && oddity <= 8) copies.clear();
+      cases.push_back(
+          {frame, mbuf->ol_flags, copies,
+           (oddity < 2 || oddity > 8) && !packet.options && frame == packet.unfinished_frame()});
+    }
+    std::array<std::uint64_t, 12> flags{};
+    driver::finish_checksums_in_place(
+        round % 3 == 0 ? driver::Simd::kPortable : driver::choose_simd(), burst, flags.data());
+    for (std::size_t index = 0; index < burst.size(); ++index) {
+      SCOPED_TRACE(testing::Message() << "frame " << index << " of round " << round);
+      const Case& each = cases[index];
+      const bool finished = burst[index]->ol_flags != each.flags;
+      ASSERT_EQ(flags[index], each.flags);
+      ASSERT_TRUE(finished || !each.is_ordinary);
+      ASSERT_EQ(burst[index]->ol_flags, finished ? each.flags & ~kRequests : each.flags);
+      ASSERT_EQ(std::vector<Frame>{chains[index].buffers().front()},
+                finished ? each.copies : std::vector<Frame>{each.given});
+    }
+  }
 }
 
 TEST(RxOffloadUnit, RightChecksumsAreGoodHoweverTheFrameIsScatteredOrPadded) {
@@ -178,6 +276,9 @@ TEST(TxOffloadUnit, AUdpChecksumOfZeroIsSentAsAllOnes) {
   HeapChain chain{packet.unfinished_frame()};
   packet.ask_for_offloads(chain.get());
   EXPECT_EQ(load<std::uint16_t>(&written(chain.get()).at(0)[field]), 0xffff);
+  std::array<std::uint64_t, 4> flags{};
+  driver::finish_checksums_in_place(driver::choose_simd(), std::array{chain.get()}, flags.data());
+  EXPECT_EQ(load<std::uint16_t>(&chain.buffers().front()[field]), 0xffff);
 }
 
 TEST(TxOffloadUnit, SegmentsTcp) {

@@ -5,10 +5,12 @@
 #include <rte_mbuf.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 
 #include "ibpmd/base/bytes.hpp"
 #include "ibpmd/base/lanes.hpp"
+#include "simd.hpp"
 
 namespace ibpmd::driver {
 
@@ -26,69 +28,81 @@ namespace ones_complement {
   return static_cast<std::uint16_t>((half + std::rotr(half, 16)) >> 16);
 }
 
+// Several sums at once, of up to 16,384 words each.
+template <class Vector = U32x4>
+class Lanes {
+ public:
+  [[gnu::always_inline]] Lanes& add(const Vector& words) noexcept {
+    wrapped_ += words;
+    highs_ += words >> 16;
+    return *this;
+  }
+  // `mask`, if there is one, has as many bytes.
+  [[gnu::always_inline]] Lanes& add_bytes(const std::uint8_t* bytes, std::size_t length,
+                                          const std::uint8_t* mask = nullptr) noexcept {
+#pragma GCC unroll 4
+    for (std::size_t at = 0; at < length; at += sizeof(Vector)) {
+      Vector words;
+      Vector kept = ~Vector{};
+      std::memcpy(&words, bytes + at, sizeof words);
+      if (mask != nullptr) std::memcpy(&kept, mask + at, sizeof kept);
+      add(words & kept);
+    }
+    return *this;
+  }
+  // Of the words' halves. Eight lanes become four.
+  [[nodiscard, gnu::always_inline]] U32x4 sums() const noexcept {
+    const Vector all = wrapped_ - (highs_ << 16) + highs_;
+    if constexpr (sizeof all == sizeof(U32x4)) {
+      return all;
+    } else {
+      return U32x4{all[0], all[1], all[2], all[3]} + U32x4{all[4], all[5], all[6], all[7]};
+    }
+  }
+
+ private:
+  Vector wrapped_{};
+  Vector highs_{};
+};
+
+using U32x8 [[gnu::vector_size(32)]] = std::uint32_t;
+template <Simd Level>
+using WidestLanes = Lanes<std::conditional_t<Level == Simd::kAvx2, U32x8, U32x4>>;
+
+[[nodiscard, gnu::always_inline]] inline U32x4 fold(U32x4 sums) noexcept {
+  const auto bytes = std::bit_cast<U8x16>(sums);
+  const U8x16 swapped = shuffle<2, 3, 0, 1, 6, 7, 4, 5, 10, 11, 8, 9, 14, 15, 12, 13>(bytes, bytes);
+  return (sums + std::bit_cast<U32x4>(swapped)) >> 16;
+}
+
+// 64 bytes of ones, between zeros. A window on it masks the start or the end of a block.
+alignas(64) inline constexpr auto kMasks = [] {
+  std::array<std::uint8_t, 192> masks{};
+  std::fill_n(masks.begin() + 64, 64, 0xff);
+  return masks;
+}();
+
 // Of 8 bytes to 64 KiB. rte_raw_cksum takes four times as long: it counts on the compiler's
 // vectoriser, which the driver turns off.
+template <Simd Level = Simd::kPortable>
 [[nodiscard, gnu::always_inline]] inline std::uint64_t sum_of(const std::uint8_t* bytes,
                                                               std::uint32_t length) noexcept {
-  const std::uint8_t* const last_word = bytes + length - 8;
-  std::uint64_t sum = 0;
-  if (length > 64) {
-    U32x4 wrapped{};
-    U32x4 highs{};
-    for (; last_word - bytes >= 64; bytes += 64) {
-#pragma GCC unroll 4
-      for (std::size_t at = 0; at < 64; at += sizeof wrapped) {
-        wrapped += load<U32x4>(bytes + at);
-        highs += load<U32x4>(bytes + at) >> 16;
-      }
-    }
-    sum = ibpmd::sum_of(wrapped - (highs << 16) + highs);
+  if (length < 64) {
+    const std::uint8_t* const last_word = bytes + length - 8;
+    std::uint64_t sum = 0;
+    for (; bytes < last_word; bytes += 8) sum = add(sum, load<std::uint64_t>(bytes));
+    // It overlaps what has been summed.
+    return add(sum, load<std::uint64_t>(last_word) >> 8 * (bytes - last_word));
   }
-  for (; bytes < last_word; bytes += 8) sum = add(sum, load<std::uint64_t>(bytes));
-  // It overlaps what has been summed.
-  return add(sum, load<std::uint64_t>(last_word) >> 8 * (bytes - last_word));
+  const std::uint64_t odd_byte = bytes[length - 1] * (length % 2);
+  const std::uint8_t* const last_block = bytes + length / 2 * 2 - 64;
+  WidestLanes<Level> lanes;
+  for (; bytes < last_block; bytes += 64) lanes.add_bytes(bytes, 64);
+  lanes.add_bytes(last_block, 64, &kMasks[64] - (bytes - last_block));  // They overlap.
+  return ibpmd::sum_of(lanes.sums()) + odd_byte;
 }
 
 }  // namespace ones_complement
-
-// The two sums of an IPv4 packet without options, in one piece, that carries TCP or UDP. Each is
-// 0xffff if its checksum is right. `more` is added first.
-struct PlainIpv4 {
-  // Whether the packet is one, and `length` bytes long. At least 20 can be read.
-  [[nodiscard, gnu::always_inline]] bool has_length(std::uint32_t length) const noexcept {
-    constexpr std::uint16_t kFragment = RTE_IPV4_HDR_MF_FLAG | RTE_IPV4_HDR_OFFSET_MASK;
-    const std::uint32_t shortest = sizeof(rte_ipv4_hdr) + (is_udp() ? 8 : 20);
-    return (load_be<std::uint32_t>(ip) & 0xff00ffff) == (RTE_IPV4_VHL_DEF << 24 | length) &&
-           (load<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, fragment_offset)) &
-            big_endian(kFragment)) == 0 &&
-           (is_udp() || protocol() == IPPROTO_TCP) && length >= shortest;
-  }
-  [[nodiscard]] std::uint8_t protocol() const noexcept {
-    return ip[offsetof(rte_ipv4_hdr, next_proto_id)];
-  }
-  [[nodiscard]] bool is_udp() const noexcept { return protocol() == IPPROTO_UDP; }
-  [[nodiscard]] std::size_t transport_checksum_at() const noexcept {
-    return sizeof(rte_ipv4_hdr) + (is_udp() ? 6 : 16);
-  }
-
-  [[nodiscard, gnu::always_inline]] std::uint16_t header_sum(
-      std::uint16_t more = 0) const noexcept {
-    using namespace ones_complement;
-    return fold(add(add(load<std::uint64_t>(ip), load<std::uint64_t>(ip + 8)),
-                    std::uint64_t{load<std::uint32_t>(ip + 16)} + more));
-  }
-  [[nodiscard, gnu::always_inline]] std::uint16_t transport_sum(
-      std::uint32_t length, std::uint16_t more = 0) const noexcept {
-    using namespace ones_complement;
-    constexpr std::uint32_t kAddresses = offsetof(rte_ipv4_hdr, src_addr);
-    // Shifting by 8 swaps the bytes of a ones' complement sum.
-    const std::uint64_t rest_of_pseudo_header = (length - sizeof(rte_ipv4_hdr) + protocol()) << 8;
-    return fold(add(ones_complement::sum_of(ip + kAddresses, length - kAddresses),
-                    rest_of_pseudo_header + more));
-  }
-
-  const std::uint8_t* ip;
-};
 
 // DPDK's whole-packet helpers do not serve: they know no IPv6 extension headers, and
 // rte_raw_cksum_mbuf loses carries after a segment of odd length.
@@ -105,18 +119,13 @@ class Checksum {
   }
 
   // At most 64 KiB.
-  Checksum& add(const void* bytes, std::uint32_t length) noexcept {
-    const std::uint16_t piece = length < 8 ? rte_raw_cksum(bytes, length)
-                                           : ones_complement::fold(ones_complement::sum_of(
-                                                 static_cast<const std::uint8_t*>(bytes), length));
-    sum_ += odd_ ? rte_bswap16(piece) : piece;
+  template <Simd Level = Simd::kPortable>
+  [[gnu::always_inline]] Checksum& add(const void* bytes, std::uint32_t length) noexcept {
+    const std::uint64_t piece = length < 8 ? rte_raw_cksum(bytes, length)
+                                           : ones_complement::sum_of<Level>(
+                                                 static_cast<const std::uint8_t*>(bytes), length);
+    sum_ = ones_complement::add(sum_, std::rotl(piece, odd_ ? 8 : 0));  // That swaps its bytes.
     odd_ ^= length % 2 != 0;
-    return *this;
-  }
-
-  // Of bytes at an even offset. Adding a field's complement takes it out.
-  Checksum& add_sum(std::uint16_t sum) noexcept {
-    sum_ += sum;
     return *this;
   }
 
@@ -132,11 +141,12 @@ class Checksum {
     return *this;
   }
 
+  [[nodiscard]] std::uint16_t sum() const noexcept { return ones_complement::fold(sum_); }
   // Ready to store as it is. 0 when the pieces held a right checksum.
-  [[nodiscard]] std::uint16_t value() const noexcept { return ~ones_complement::fold(sum_); }
+  [[nodiscard]] std::uint16_t value() const noexcept { return ~sum(); }
 
  private:
-  std::uint32_t sum_ = 0;
+  std::uint64_t sum_ = 0;
   bool odd_ = false;
 };
 

@@ -23,7 +23,8 @@ driver_internal_dep = declare_dependency(
   dependencies: [dpdk_dep, bus_vdev_dep, verbs_deps, dependency('numa'), ipoib_dep, mad_dep,
                  fmt_dep, threads_dep])
 
-offload_sources = files('rx/offloads.cpp', 'rx/rss.cpp', 'rx/toeplitz.cpp', 'tx/offloads.cpp')
+offload_sources = files('rx/offloads.cpp', 'rx/rss.cpp', 'rx/toeplitz.cpp', 'simd.cpp',
+  'tx/offloads.cpp')
 driver_sources = offload_sources + files(
   'compat/version_check.cpp',
   'control/lifecycle.cpp',
@@ -73,7 +74,6 @@ driver_sources = offload_sources + files(
   'rx/framer.cpp',
   'rx/qp.cpp',
   'rx/queue.cpp',
-  'simd.cpp',
   'telemetry.cpp',
   'tx/full_path.cpp',
   'tx/qp.cpp',

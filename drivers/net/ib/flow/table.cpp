@@ -10,18 +10,34 @@
 namespace ibpmd::driver {
 namespace {
 
-std::uint32_t signature_of(const std::uint64_t* words, std::size_t count) noexcept {
+[[gnu::always_inline]] inline std::uint64_t word_of(const FlowKey& key, std::size_t word) noexcept {
+  return load<std::uint64_t>(byte_at(&key, word * sizeof(std::uint64_t)));
+}
+
+[[gnu::always_inline]] inline std::uint32_t signature_of(const FlowKey& key,
+                                                         const FlowKey::Words& mask,
+                                                         const auto& words) noexcept {
   std::uint64_t mixed = 0;
-  for (const std::uint64_t word : std::span{words, count}) {
-    mixed = (std::rotl(mixed, 32) ^ word) * 0x9e37'79b9'7f4a'7c15;
+  for (const std::size_t word : words) {
+    mixed = (std::rotl(mixed, 32) ^ (word_of(key, word) & mask[word])) * 0x9e37'79b9'7f4a'7c15;
   }
   return (mixed ^ mixed >> 32) * 0x9e37'79b9'7f4a'7c15 >> 32;
 }
 
+// Not through the table's hash function, whose address is the primary process's alone.
+std::uint32_t bucket_of(const rte_fbk_hash_table& hash, std::uint32_t signature) noexcept {
+  return (signature & hash.bucket_mask) << hash.bucket_shift;
+}
+
+// False if the signature is new, and its bucket is full.
+bool lead_to(rte_fbk_hash_table& hash, const FlowRule& rule) noexcept {
+  return rte_fbk_hash_add_key_with_bucket(&hash, rule.signature, rule.number,
+                                          bucket_of(hash, rule.signature)) == 0;
+}
+
 }  // namespace
 
-[[gnu::noinline]] void FlowKey::read_any(const std::uint8_t* datagram,
-                                         std::uint32_t length) noexcept {
+[[gnu::noinline]] void FlowKey::read(const std::uint8_t* datagram, std::uint32_t length) noexcept {
   *this = {};
   if (length < ipoib::kIpoibHeaderSize) return;
   ether_type = load<std::uint16_t>(datagram);
@@ -58,8 +74,9 @@ void FlowKey::read_ipv6(const std::uint8_t* ip, std::uint32_t length) noexcept {
   read_ports(ip, payload.offset, length);
 }
 
-void FlowKey::read_macs(const ipoib::FastPath& fast_path, const std::uint8_t* datagram,
-                        std::uint32_t length, const hca::Completion& completion) noexcept {
+[[gnu::noinline]] void FlowKey::read_macs(const ipoib::FastPath& fast_path,
+                                          const std::uint8_t* datagram, std::uint32_t length,
+                                          const hca::Completion& completion) noexcept {
   constexpr std::uint32_t kEnough = 1024;
   std::array<std::uint8_t, kGrhSize + kEnough> copy;
   length = std::min(length, kEnough);
@@ -70,46 +87,61 @@ void FlowKey::read_macs(const ipoib::FastPath& fast_path, const std::uint8_t* da
   std::memcpy(macs.data(), start - ipoib::kFrameLead, ipoib::kEtherTypeAt);
 }
 
-FlowKey::Words FlowTable::Group::pack(const FlowKey& key) const noexcept {
-  FlowKey::Words packed{};
-  for (std::size_t at = 0; at < words.size(); ++at) packed[at] = key.words()[words[at]];
-  return packed;
+// Null if it is the first with its signature.
+FlowRule* FlowTable::Group::ahead_of(FlowRule& rule) const noexcept {
+  auto found = rules.lower_bound(&rule);
+  return found != rules.begin() && (*--found)->signature == rule.signature ? *found : nullptr;
 }
 
-FlowRule* FlowTable::Group::winner(const FlowKey& value) const noexcept {
-  FlowRule lowest;
-  lowest.value = value;
-  const auto found = rules.lower_bound(&lowest);
-  return found != rules.end() && (*found)->value.words() == value.words() ? *found : nullptr;
+void FlowTable::Group::add(FlowRule& rule, int node) {
+  rule.signature = signature_of(rule.value, mask, words);
+  const auto behind = std::next(rules.insert(&rule).first);
+  if (behind != rules.end() && (*behind)->signature == rule.signature) rule.next = *behind;
+  if (FlowRule* const ahead = ahead_of(rule)) {
+    ahead->next = &rule;
+    return;
+  }
+  // With two buckets for each signature, most are the first in theirs.
+  const bool is_crowded = !hash || (2 * hash->used_entries > hash->bucket_mask &&
+                                    hash->entries < RTE_FBK_HASH_ENTRIES_MAX);
+  if (is_crowded || !lead_to(*hash, rule)) grow(node);
 }
 
-// False if the hash has no room. With no rule for the value, it takes the value out.
-bool FlowTable::Group::enter(rte_hash& into, const FlowKey& value) const noexcept {
-  const FlowKey::Words packed = pack(value);
-  const std::uint32_t signature = signature_of(packed.data(), words.size());
-  FlowRule* const rule = winner(value);
-  return (rule != nullptr ? rte_hash_add_key_with_hash_data(&into, packed.data(), signature, rule)
-                          : rte_hash_del_key_with_hash(&into, packed.data(), signature)) >= 0;
+void FlowTable::Group::remove(FlowRule& rule) noexcept {
+  if (rules.erase(&rule) == 0 || !hash) return;
+  if (FlowRule* const ahead = ahead_of(rule)) {
+    ahead->next = rule.next;
+  } else if (rule.next != nullptr) {
+    (void)lead_to(*hash, *rule.next);
+  } else {
+    rte_fbk_hash_delete_key_with_bucket(hash.get(), rule.signature,
+                                        bucket_of(*hash, rule.signature));
+  }
 }
 
+// Once the table is as large as DPDK allows, its buckets grow instead.
 void FlowTable::Group::grow(int node) {
   static std::atomic<unsigned> made{0};
-  const std::string name = fmt::format("net_ib{:x}.{:x}", getpid(), made++);
-  rte_hash_parameters parameters{};
-  parameters.name = name.c_str();
-  parameters.entries = std::max(4 * capacity, 64U);
-  // rte_hash compares multiples of 16 bytes with vectors.
-  parameters.key_len = RTE_ALIGN_CEIL(words.size(), 2) * sizeof(std::uint64_t);
-  parameters.extra_flag = RTE_HASH_EXTRA_FLAGS_EXT_TABLE;
-  Hash larger{nullptr, rte_hash_free};
-  for (const int where : {node, SOCKET_ID_ANY}) {
-    parameters.socket_id = where;
-    if (!larger) larger.reset(rte_hash_create(&parameters));
+  rte_fbk_hash_params parameters{};
+  parameters.entries = hash ? hash->entries : 128;
+  parameters.entries_per_bucket = hash ? hash->entries_per_bucket : 8;
+  for (;;) {
+    (parameters.entries < RTE_FBK_HASH_ENTRIES_MAX ? parameters.entries
+                                                   : parameters.entries_per_bucket) *= 2;
+    const std::string name = fmt::format("net_ib{:x}.{:x}", getpid(), made++);
+    parameters.name = name.c_str();
+    Hash larger{nullptr, rte_fbk_hash_free};
+    for (const int where : {node, SOCKET_ID_ANY}) {
+      parameters.socket_id = where;
+      if (!larger) larger.reset(rte_fbk_hash_create(&parameters));
+    }
+    if (!larger) fail(ENOMEM, "there is no DPDK memory for more rules: add hugepages, or raise -m");
+    // Backwards, so that the first of each signature stays.
+    const auto fits = [&](const FlowRule* rule) { return lead_to(*larger, *rule); };
+    if (!std::all_of(rules.rbegin(), rules.rend(), fits)) continue;
+    hash = std::move(larger);
+    return;
   }
-  if (!larger) fail(ENOMEM, "there is no DPDK memory for more rules: add hugepages, or raise -m");
-  for (const FlowRule* rule : rules) (void)enter(*larger, rule->value);
-  hash = std::move(larger);
-  capacity = parameters.entries;
 }
 
 void FlowTable::check_room(const FlowRule& rule) const {
@@ -126,20 +158,20 @@ FlowRule& FlowTable::add(Shared<FlowRule> owned, int node) {
   rule.rank = rule.rank << 32 | ++rules_made_;
   rules_.emplace(&rule, std::move(owned));
   try {
+    const auto place = numbered_.size() < rules_.size() ? numbered_.insert(numbered_.end(), nullptr)
+                                                        : std::ranges::find(numbered_, nullptr);
+    *place = &rule;
+    rule.number = place - numbered_.begin();
     auto group = std::ranges::find(groups_, rule.mask.words(), &Group::mask);
     if (group == groups_.end()) {
       Group fresh;
       fresh.mask = rule.mask.words();
       for (std::uint8_t word = 0; word < FlowKey::kWords; ++word) {
-        if (word == 0 || fresh.mask[word] != 0) fresh.words.push_back(word);
+        if (word < 2 || fresh.mask[word] != 0) fresh.words.push_back(word);
       }
-      fresh.grow(node);
       group = groups_.insert(groups_.end(), std::move(fresh));
     }
-    if (2 * group->rules.size() >= group->capacity) group->grow(node);
-    group->rules.insert(&rule);
-    // An extendable table that is half full has room.
-    (void)group->enter(*group->hash, rule.value);
+    group->add(rule, node);
   } catch (...) {
     remove(rule);
     throw;
@@ -151,8 +183,11 @@ void FlowTable::remove(const FlowRule& rule) noexcept {
   const auto owner = rules_.find(&rule);
   const auto group = std::ranges::find(groups_, rule.mask.words(), &Group::mask);
   if (group != groups_.end()) {
-    if (group->rules.erase(owner->second.get()) != 0) (void)group->enter(*group->hash, rule.value);
+    group->remove(*owner->second);
     if (group->rules.empty()) groups_.erase(group);
+  }
+  if (rule.number < numbered_.size() && numbered_[rule.number] == &rule) {
+    numbered_[rule.number] = nullptr;
   }
   rules_.erase(owner);
 }
@@ -160,6 +195,7 @@ void FlowTable::remove(const FlowRule& rule) noexcept {
 void FlowTable::clear() noexcept {
   groups_.clear();
   rules_.clear();
+  numbered_.clear();
 }
 
 FlowRule* FlowTable::find(const void* handle) const noexcept {
@@ -182,41 +218,46 @@ bool FlowTable::looks_at_macs() const noexcept {
                              [](const Group& group) { return group.words.back() >= kFirstWord; });
 }
 
-void FlowTable::look_up(std::span<const FlowKey> keys, FlowRule** rules) const noexcept {
-  static_assert(hca::kMaxBatch <= RTE_HASH_LOOKUP_BULK_MAX);
-  std::fill_n(rules, keys.size(), nullptr);
-  if (keys.empty()) return;
-  alignas(16) std::array<FlowKey::Words, hca::kMaxBatch> packed;
-  std::array<const void*, hca::kMaxBatch> pointers;
-  std::array<hash_sig_t, hca::kMaxBatch> signatures;
-  std::array<void*, hca::kMaxBatch> found;
-  for (const Group& group : groups_) {
-    const auto pack_all = [&](const auto count) {
-      std::array<std::uint8_t, FlowKey::kWords> words{};
-      FlowKey::Words masks{};
-      for (std::size_t at = 0; at < count; ++at)
-        masks[at] = group.mask[words[at] = group.words[at]];
-      for (std::size_t index = 0; index < keys.size(); ++index) {
-        for (std::size_t at = 0; at < count + count % 2; ++at) {
-          packed[index][at] =
-              load<std::uint64_t>(byte_at(&keys[index], words[at] * sizeof masks[0])) & masks[at];
-        }
-        pointers[index] = packed[index].data();
-        signatures[index] = signature_of(packed[index].data(), count);
+// In three passes, so that the cache misses of each overlap.
+[[gnu::always_inline]] inline void FlowTable::look_up_in(const Group& group, const auto& words,
+                                                         std::span<const FlowKey> keys,
+                                                         FlowRule** rules) const noexcept {
+  const FlowKey::Words mask = group.mask;
+  const rte_fbk_hash_table& hash = *group.hash;
+  std::array<std::uint32_t, hca::kMaxBatch> signatures;
+  for (std::size_t index = 0; index < keys.size(); ++index) {
+    signatures[index] = signature_of(keys[index], mask, words);
+    __builtin_prefetch(&hash.t[bucket_of(hash, signatures[index])]);
+  }
+  std::array<FlowRule*, hca::kMaxBatch> firsts;
+  for (std::size_t index = 0; index < keys.size(); ++index) {
+    const int number = rte_fbk_hash_lookup_with_bucket(&hash, signatures[index],
+                                                       bucket_of(hash, signatures[index]));
+    firsts[index] = number < 0 ? nullptr : numbered_[number];
+    if (number < 0) continue;
+    __builtin_prefetch(firsts[index]);
+    __builtin_prefetch(&firsts[index]->value);
+  }
+  for (std::size_t index = 0; index < keys.size(); ++index) {
+    for (FlowRule* rule = firsts[index]; rule != nullptr; rule = rule->next) {
+      std::uint64_t differences = 0;
+      for (const std::size_t word : words) {
+        differences |= (word_of(keys[index], word) & mask[word]) ^ word_of(rule->value, word);
       }
-    };
-    // Two words hold a 5-tuple of IPv4, and as a constant they unroll.
-    group.words.size() == 2 ? pack_all(std::integral_constant<std::size_t, 2>{})
-                            : pack_all(group.words.size());
-    std::uint64_t hits = 0;
-    rte_hash_lookup_with_hash_bulk_data(group.hash.get(), pointers.data(), signatures.data(),
-                                        keys.size(), &hits, found.data());
-    for (; hits != 0; hits &= hits - 1) {
-      FlowRule*& best = rules[std::countr_zero(hits)];
-      auto* const rule = static_cast<FlowRule*>(found[std::countr_zero(hits)]);
-      __builtin_prefetch(rule);
-      if (best == nullptr || rule->rank < best->rank) best = rule;
+      if (differences != 0) continue;
+      if (rules[index] == nullptr || rule->rank < rules[index]->rank) rules[index] = rule;
+      break;
     }
+  }
+}
+
+[[gnu::noinline]] void FlowTable::look_up(std::span<const FlowKey> keys,
+                                          FlowRule** rules) const noexcept {
+  std::fill_n(rules, keys.size(), nullptr);
+  for (const Group& group : groups_) {
+    // Two words hold a 5-tuple of IPv4, and as constants they unroll.
+    group.words.size() == 2 ? look_up_in(group, std::array<std::uint8_t, 2>{0, 1}, keys, rules)
+                            : look_up_in(group, group.words, keys, rules);
   }
 }
 

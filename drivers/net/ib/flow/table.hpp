@@ -1,7 +1,7 @@
 // A port's rte_flow rules, and the search for the one that decides a datagram's fate.
 #pragma once
 
-#include <rte_hash.h>
+#include <rte_fbk_hash.h>
 #include <rte_tcp.h>
 #include <rte_udp.h>
 
@@ -26,10 +26,38 @@ struct alignas(8) FlowKey {
   using Words = std::array<std::uint64_t, kWords>;
 
   // `datagram` starts at the IPoIB header, and `length` bytes of it are at hand.
-  [[gnu::always_inline]] void read(const std::uint8_t* datagram, std::uint32_t length) noexcept {
-    if (!read_plain(datagram, length)) [[unlikely]] {
-      read_any(datagram, length);
+  void read(const std::uint8_t* datagram, std::uint32_t length) noexcept;
+  // The same for four that are TCP or UDP over IPv4, have no options and are no fragments. False,
+  // with nothing read, if any is not. It looks at 40 bytes of each, whatever their lengths.
+  [[nodiscard, gnu::always_inline]] static bool read_four(
+      FlowKey* keys, const Four<const std::uint8_t*>& datagrams, U32x4 lengths) noexcept {
+    constexpr std::uint32_t kHeaders = ipoib::kIpoibHeaderSize + sizeof(rte_ipv4_hdr);
+    constexpr std::uint32_t kIpv4 = RTE_BE16(RTE_ETHER_TYPE_IPV4);
+    constexpr std::uint32_t kFragment = RTE_BE16(RTE_IPV4_HDR_MF_FLAG | RTE_IPV4_HDR_OFFSET_MASK);
+    const auto [ether_types, starts, ids, protocols] = word_quads_at(datagrams, 0);
+    const U32x4 protocol = protocols & kEach<0xff00>;
+    const U32x4 is_tcp = where_equal(protocol, kEach<IPPROTO_TCP << 8>);
+    const U32x4 shortest = kEach<kHeaders + sizeof(rte_udp_hdr)> +
+                           (is_tcp & kEach<sizeof(rte_tcp_hdr) - sizeof(rte_udp_hdr)>);
+    if (!is_zero((ether_types ^ kEach<kIpv4>) << 16 | (starts ^ kEach<RTE_IPV4_VHL_DEF>) << 24 |
+                 (ids & kEach<kFragment << 16>) | (~is_tcp & (protocol ^ kEach<IPPROTO_UDP << 8>)) |
+                 where_greater(shortest, lengths))) {
+      return false;
     }
+    const U32x4 firsts = protocol << 8 | kEach<kIpv4 | 1 << 24>;
+    const U32x4 flags = words_at(datagrams, kHeaders + offsetof(rte_tcp_hdr, data_off)) & is_tcp;
+    const U32x4 details =
+        (starts >> 8 & kEach<0xff>) | (protocols & kEach<0xff>) << 8 | (flags & kEach<0xff00>) << 8;
+#pragma GCC unroll 4
+    for (int lane = 0; lane < 4; ++lane) {
+      auto* const out = reinterpret_cast<std::uint8_t*>(keys + lane);
+      const auto tuple = load<U32x4>(datagrams[lane] + kHeaders - 12);
+      store(out, shuffle<4, 3, 1, 2>(tuple, in_each_lane(firsts[lane])));
+      store(out + 16, U32x4{});
+      store(out + 32, U32x4{0, 0, details[lane], 0});
+      store(out + 48, U32x4{});
+    }
+    return true;
   }
   // Those of the frame that the datagram will become.
   void read_macs(const ipoib::FastPath& fast_path, const std::uint8_t* datagram,
@@ -49,38 +77,12 @@ struct alignas(8) FlowKey {
   std::array<std::uint8_t, 16> macs;  // The destination, the source, and four zeros.
 
  private:
-  // The same as read_any(), in whole words, for TCP or UDP over IPv4 that has no options and is no
-  // fragment. For little-endian processors.
-  [[nodiscard, gnu::always_inline]] bool read_plain(const std::uint8_t* datagram,
-                                                    std::uint32_t length) noexcept {
-    constexpr std::uint32_t kHeaders = ipoib::kIpoibHeaderSize + sizeof(rte_ipv4_hdr);
-    constexpr std::uint64_t kIpv4 = RTE_BE16(RTE_ETHER_TYPE_IPV4);
-    if (length < kHeaders + sizeof(rte_udp_hdr)) return false;
-    const auto start = load<std::uint64_t>(datagram);
-    const auto middle = load<std::uint64_t>(datagram + 8);  // From the IP header's packet id on.
-    const std::uint64_t carried = middle >> 40 & 0xff;
-    const bool tcp = carried == IPPROTO_TCP && length >= kHeaders + sizeof(rte_tcp_hdr);
-    if ((start & 0xff'0000'ffff) != (std::uint64_t{RTE_IPV4_VHL_DEF} << 32 | kIpv4) ||
-        (middle >> 16 & RTE_BE16(RTE_IPV4_HDR_MF_FLAG | RTE_IPV4_HDR_OFFSET_MASK)) != 0 ||
-        (carried != IPPROTO_UDP && !tcp)) {
-      return false;
-    }
-    const std::uint64_t both_ports = load<std::uint32_t>(datagram + kHeaders);
-    const std::uint64_t flags = tcp ? datagram[kHeaders + offsetof(rte_tcp_hdr, tcp_flags)] : 0;
-    // Not through a temporary, whose narrow stores a wide copy would wait for.
-    auto* const out = reinterpret_cast<std::uint8_t*>(this);
-    store(out, kIpv4 | carried << 16 | 1 << 24 | both_ports << 32);
-    store(out + offsetof(FlowKey, addresses), load<std::uint64_t>(datagram + kHeaders - 8));
-    std::memset(&addresses[8], 0, addresses.size() - 8);
-    store(out + offsetof(FlowKey, traffic_class),
-          (start >> 40 & 0xff) | (middle >> 24 & 0xff00) | flags << 16);
-    macs = {};
-    return true;
-  }
-  void read_any(const std::uint8_t* datagram, std::uint32_t length) noexcept;
   void read_ipv6(const std::uint8_t* ip, std::uint32_t length) noexcept;
   void read_ports(const std::uint8_t* ip, std::uint32_t offset, std::uint32_t length) noexcept;
 };
+
+static_assert(offsetof(FlowKey, addresses) == 8 && offsetof(FlowKey, traffic_class) == 40 &&
+              sizeof(FlowKey) == 64);
 
 struct FlowActions {
   bool drop = false;
@@ -91,7 +93,7 @@ struct FlowActions {
   SharedVector<std::uint8_t> queues;
 };
 
-// What a packet needs of it lies in the first cache line.
+// What a packet needs of it lies in the first two cache lines.
 struct alignas(64) FlowRule {
   // Several QPs may count at once.
   void count(std::uint32_t frame_length) noexcept {
@@ -100,16 +102,20 @@ struct alignas(64) FlowRule {
     bytes.fetch_add(frame_length, std::memory_order_relaxed);
   }
 
-  std::uint64_t rank = 0;  // The priority, and then the age. The lowest wins.
+  std::uint64_t rank = 0;    // The priority, and then the age. The lowest wins.
+  FlowRule* next = nullptr;  // By rank, among those with its mask and its signature.
   FlowActions actions;
-  std::atomic<std::uint64_t> hits{0};
-  std::atomic<std::uint64_t> bytes{0};
   FlowKey value{};  // Already masked.
   FlowKey mask{};
+  std::atomic<std::uint64_t> hits{0};
+  std::atomic<std::uint64_t> bytes{0};
+  std::uint32_t signature = 0;  // A hash of the value.
+  std::uint16_t number = 0;
 };
 
-// One rte_hash for each mask in use, so a search costs as much with many rules as with one, and
-// a rule is added without building anything anew. Change it only while no QP is being polled.
+// One hash table for each mask in use, so a search costs as much with many rules as with one, and a
+// rule is added without building anything anew. It is DPDK's rte_fbk_hash, from a signature to a
+// rule's number: rte_hash takes three times as long. Change it only while no QP is being polled.
 class FlowTable {
  public:
   static constexpr std::size_t kMostRules = 1U << 16;
@@ -133,30 +139,32 @@ class FlowTable {
   void look_up(std::span<const FlowKey> keys, FlowRule** rules) const noexcept;
 
  private:
-  using Hash = std::unique_ptr<rte_hash, void (*)(rte_hash*)>;
-  struct ByValueAndRank {
+  using Hash = std::unique_ptr<rte_fbk_hash_table, void (*)(rte_fbk_hash_table*)>;
+  struct BySignatureAndRank {
     bool operator()(const FlowRule* left, const FlowRule* right) const noexcept {
-      return std::pair{left->value.words(), left->rank} <
-             std::pair{right->value.words(), right->rank};
+      return std::pair{left->signature, left->rank} < std::pair{right->signature, right->rank};
     }
   };
   // The rules with one mask.
   struct Group {
-    [[nodiscard]] FlowKey::Words pack(const FlowKey& key) const noexcept;
-    [[nodiscard]] FlowRule* winner(const FlowKey& value) const noexcept;
-    [[nodiscard]] bool enter(rte_hash& into, const FlowKey& value) const noexcept;
+    void add(FlowRule& rule, int node);
+    void remove(FlowRule& rule) noexcept;
     void grow(int node);
+    [[nodiscard]] FlowRule* ahead_of(FlowRule& rule) const noexcept;
 
     FlowKey::Words mask{};
-    SharedVector<std::uint8_t> words;  // Those of the mask that are not zero, and at least one.
-    std::set<FlowRule*, ByValueAndRank> rules;
-    Hash hash{nullptr, rte_hash_free};  // From each value to its winner.
-    std::uint32_t capacity = 0;
+    SharedVector<std::uint8_t> words;  // The first two of the mask, and others that are not zero.
+    std::set<FlowRule*, BySignatureAndRank> rules;
+    Hash hash{nullptr, rte_fbk_hash_free};  // It leads to the first rule with each signature.
   };
+
+  void look_up_in(const Group& group, const auto& words, std::span<const FlowKey> keys,
+                  FlowRule** rules) const noexcept;
 
   bool isolated_ = false;
   SharedVector<Group> groups_;
   std::map<const void*, Shared<FlowRule>> rules_;
+  SharedVector<FlowRule*> numbered_;  // With nulls where rules have gone.
   std::uint32_t rules_made_ = 0;
 };
 

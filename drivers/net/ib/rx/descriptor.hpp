@@ -119,6 +119,22 @@ struct alignas(16) RxDescriptor {
                 std::uint32_t{raw(completion.slid)} << kSlidShift};
   }
 
+  // For datagrams without a GRH.
+  [[gnu::always_inline]] static void make_four(RxDescriptor* descs, rte_mbuf* const* mbufs,
+                                               const hca::FourCompletions& completions,
+                                               U32x4 hashes, U32x4 flags) noexcept {
+    static_assert(offsetof(RxDescriptor, hash) == 8 && offsetof(RxDescriptor, status) == 12);
+    const U32x4 statuses = completions.lengths | completions.slids << kSlidShift | flags;
+    const auto make_two = [&](std::size_t first, U32x4 details) {
+      const auto left = load<U64x2>(mbufs + first);
+      const auto right = std::bit_cast<U64x2>(details);
+      store(descs + first, shuffle<0, 2>(left, right));
+      store(descs + first + 1, shuffle<1, 3>(left, right));
+    };
+    make_two(0, shuffle<0, 4, 1, 5>(hashes, statuses));
+    make_two(2, shuffle<2, 6, 3, 7>(hashes, statuses));
+  }
+
   // Without the source, which only matters for a datagram to a group.
   [[nodiscard, gnu::always_inline]] hca::Completion completion() const noexcept {
     return {status & kLength, static_cast<Lid>(status >> kSlidShift), Qpn{},

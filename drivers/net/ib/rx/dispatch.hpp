@@ -37,23 +37,13 @@ class Dispatcher {
   [[gnu::always_inline]] void add_four(rte_mbuf* const* mbufs,
                                        const hca::FourCompletions& completions,
                                        U32x4 hashes) noexcept {
-    static_assert(offsetof(RxDescriptor, hash) == 8 && offsetof(RxDescriptor, status) == 12);
     const std::size_t count = std::exchange(count_, count_ + 4);
-    RxDescriptor* const descs = &descs_[count];
     const Rss& rss = rss_;
 #pragma GCC unroll 4
     for (int lane = 0; lane < 4; ++lane)
       queue_of_each_[count + lane] = rss.queue_of({hashes[lane], 1});
-    const U32x4 status = completions.lengths | completions.slids << RxDescriptor::kSlidShift |
-                         kEach<RxDescriptor::kHashed>;
-    const auto add_two = [&](std::size_t first, U32x4 details) {
-      const auto left = load<U64x2>(mbufs + first);
-      const auto right = std::bit_cast<U64x2>(details);
-      store(descs + first, shuffle<0, 2>(left, right));
-      store(descs + first + 1, shuffle<1, 3>(left, right));
-    };
-    add_two(0, shuffle<0, 4, 1, 5>(hashes, status));
-    add_two(2, shuffle<2, 6, 3, 7>(hashes, status));
+    RxDescriptor::make_four(&descs_[count], mbufs, completions, hashes,
+                            kEach<RxDescriptor::kHashed>);
   }
 
   // `descs` have no hashes yet, and `rules` are null where none has matched. `first_room` is what

@@ -5,7 +5,7 @@
 
 #include <array>
 
-#include "checksum.hpp"
+#include "plain_ipv4.hpp"
 
 namespace ibpmd::driver {
 namespace {
@@ -53,32 +53,6 @@ std::uint64_t transport_verdict(const ReceivedIp& ip, std::uint8_t protocol) noe
   return may_be_routed ? RTE_MBUF_F_RX_L4_CKSUM_UNKNOWN : RTE_MBUF_F_RX_L4_CKSUM_BAD;
 }
 
-// False, with nothing changed, unless it is plain IPv4 with right checksums.
-[[gnu::always_inline]] inline bool annotate_plain(rte_mbuf* frame,
-                                                  std::uint64_t rx_offloads) noexcept {
-  const auto* const start = rte_pktmbuf_mtod(frame, const std::uint8_t*);
-  const PlainIpv4 packet{start + RTE_ETHER_HDR_LEN};
-  const std::uint32_t length = frame->data_len - RTE_ETHER_HDR_LEN;
-  if (load<std::uint16_t>(packet.ip - RTE_ETHER_TYPE_LEN) != RTE_BE16(RTE_ETHER_TYPE_IPV4) ||
-      !packet.has_length(length) || packet.header_sum() != 0xffff) {
-    return false;
-  }
-  const bool udp = packet.is_udp();
-  std::uint64_t flags =
-      (rx_offloads & RTE_ETH_RX_OFFLOAD_IPV4_CKSUM) != 0 ? RTE_MBUF_F_RX_IP_CKSUM_GOOD : 0;
-  if ((rx_offloads & (udp ? RTE_ETH_RX_OFFLOAD_UDP_CKSUM : RTE_ETH_RX_OFFLOAD_TCP_CKSUM)) != 0) {
-    const std::uint8_t* const transport = packet.ip + sizeof(rte_ipv4_hdr);
-    const bool is_odd = udp ? load<std::uint16_t>(packet.ip + packet.transport_checksum_at()) == 0
-                            : (transport[12] >> 4) * 4U > length - sizeof(rte_ipv4_hdr);
-    if (is_odd || packet.transport_sum(length) != 0xffff) return false;
-    flags |= RTE_MBUF_F_RX_L4_CKSUM_GOOD;
-  }
-  frame->ol_flags |= flags;
-  frame->packet_type =
-      RTE_PTYPE_L2_ETHER | RTE_PTYPE_L3_IPV4 | (udp ? RTE_PTYPE_L4_UDP : RTE_PTYPE_L4_TCP);
-  return true;
-}
-
 [[gnu::noinline]] void annotate_any(rte_mbuf* frame, std::uint64_t rx_offloads) noexcept {
   std::array<std::uint8_t, sizeof(rte_ipv6_hdr)> copy;
   const void* ether_type =
@@ -108,15 +82,51 @@ std::uint64_t transport_verdict(const ReceivedIp& ip, std::uint8_t protocol) noe
   }
 }
 
+// Plain IPv4 with right checksums takes no call.
+template <Simd Level>
+[[gnu::always_inline]] inline void annotate_in_fours(std::span<rte_mbuf* const> frames,
+                                                     std::uint64_t rx_offloads) noexcept {
+  const auto if_asked = [=](std::uint64_t offload, std::uint32_t flag) {
+    return in_each_lane((rx_offloads & offload) != 0 ? flag : 0);
+  };
+  const U32x4 good_ip = if_asked(RTE_ETH_RX_OFFLOAD_IPV4_CKSUM, RTE_MBUF_F_RX_IP_CKSUM_GOOD);
+  const U32x4 good_udp = if_asked(RTE_ETH_RX_OFFLOAD_UDP_CKSUM, RTE_MBUF_F_RX_L4_CKSUM_GOOD);
+  const U32x4 good_tcp = if_asked(RTE_ETH_RX_OFFLOAD_TCP_CKSUM, RTE_MBUF_F_RX_L4_CKSUM_GOOD);
+  in_fours(frames, [&](const Four<rte_mbuf*>& four, std::size_t count) {
+    using ones_complement::fold;
+    const FourPlainIpv4<Level> plain{
+        four, four_of([&](int lane) { return rte_pktmbuf_mtod(four[lane], std::uint8_t*); })};
+    const U32x4 good_transport = plain.pick(good_udp, good_tcp);
+    const U32x4 unasked = where_equal(good_transport, U32x4{});
+    const U32x4 transport_faults =
+        (fold(plain.transport_sums(plain.faults() | unasked)) ^ kEach<0xffff>) |
+        plain.pick(where_equal(plain.transport_checksums(), U32x4{}),
+                   plain.where_tcp_header_is_cut());
+    const U32x4 faults = plain.faults() | (fold(plain.header_sums()) ^ kEach<0xffff>) |
+                         (transport_faults & ~unasked);
+    constexpr std::uint32_t kIpv4 = RTE_PTYPE_L2_ETHER | RTE_PTYPE_L3_IPV4;
+    const U32x4 types =
+        plain.pick(kEach<kIpv4 | RTE_PTYPE_L4_UDP>, kEach<kIpv4 | RTE_PTYPE_L4_TCP>);
+    const U32x4 flags = good_ip | good_transport;
+    const auto mark_good = [&](std::size_t lane) {
+      four[lane]->ol_flags |= flags[lane];
+      four[lane]->packet_type = types[lane];
+    };
+    if (is_zero(faults)) [[likely]] {
+#pragma GCC unroll 4
+      for (std::size_t lane = 0; lane < 4; ++lane) mark_good(lane);
+      return;
+    }
+    for (std::size_t lane = 0; lane < count; ++lane) {
+      faults[lane] == 0 ? mark_good(lane) : annotate_any(four[lane], rx_offloads);
+    }
+  });
+}
+
 }  // namespace
 
-void annotate(std::span<rte_mbuf* const> frames, std::uint64_t rx_offloads) noexcept {
-  for (rte_mbuf* frame : frames) {
-    if (frame->data_len < RTE_ETHER_HDR_LEN + sizeof(rte_ipv4_hdr) ||
-        !annotate_plain(frame, rx_offloads)) [[unlikely]] {
-      annotate_any(frame, rx_offloads);
-    }
-  }
+void annotate(Simd simd, std::span<rte_mbuf* const> frames, std::uint64_t rx_offloads) noexcept {
+  with_simd(simd, [&](auto level) { annotate_in_fours<level>(frames, rx_offloads); });
 }
 
 std::span<const std::uint32_t> supported_ptypes(std::uint64_t rx_offloads) noexcept {

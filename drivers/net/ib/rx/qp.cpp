@@ -30,6 +30,7 @@ template <class Ring>
 class RxQpOn final : public RxQp {
   using Batch = typename Ring::Batch;
   using Completions = typename Ring::Completions;
+  using Datagrams = Four<const std::uint8_t*>;
 
  public:
   explicit RxQpOn(const RxQpSetup& setup)
@@ -119,7 +120,7 @@ class RxQpOn final : public RxQp {
     }
     if (samples_senders_) sample_sender(batch);
     if (flows_.is_in_use()) [[unlikely]] {
-      dispatch_by_rules(batch);
+      with_simd(simd_, [&](auto level) { this->dispatch_by_rules<level>(batch); });
     } else if (buffers_.is_uniform()) [[likely]] {
       with_simd(simd_, [&](auto level) { this->dispatch_vec<level>(batch); });
     } else {
@@ -251,9 +252,11 @@ class RxQpOn final : public RxQp {
     return framer.frame_any({descs.data(), count}, true, mbufs + first);
   }
 
-  // In a uniform ring: gives the batch to the dispatcher, and touches no mbuf.
+  // In a uniform ring: offers each four datagrams to `takes`, with a fault for each that has a GRH
+  // or is too long, and gives the range of those that are left to `rest`. It touches no mbuf.
   template <Simd Level>
-  [[gnu::always_inline]] void dispatch_vec(const Batch& given) noexcept {
+  [[gnu::always_inline]] void offer_in_fours(const Batch& given, const auto& takes,
+                                             const auto& rest) noexcept {
     const Batch batch = given;
     rte_mbuf* const* const mbufs = slots_.at(0).data();
     const std::size_t offset = datagram_offset_;
@@ -272,31 +275,46 @@ class RxQpOn final : public RxQp {
       prefetch_four(mbufs + index);
     }
 
-    [[maybe_unused]] const Rss::FourAtOnce hasher{dispatcher_.rss()};
     [[maybe_unused]] const U32x4 longest = in_each_lane(first_room_);
     std::size_t index = 0;
     for (; index + 4 <= batch.size; index += 4) {
       if (index + kPrefetchDistance + 4 <= batch.size) {
         prefetch_four(&mbufs[index + kPrefetchDistance]);
       }
-#ifdef IBPMD_X86_VECTORS
       if constexpr (Level != Simd::kPortable) {
         const hca::FourCompletions completions = batch.completions.four(index);
         const auto datagrams =
             four_of([&](int lane) { return byte_at(mbufs[index + lane], offset); });
-        const U32x4 faults =
-            completions.grh_flags | where_greater(completions.lengths, longest) |
-            where_greater(kEach<kGrhSize + Rss::FourAtOnce::kShortest>, completions.lengths);
-        // It takes only IPv4, which never needs screening.
-        if (is_zero(faults) && hasher.takes(datagrams)) [[likely]] {
-          dispatcher_.add_four(&mbufs[index], completions, hasher.hash<Level>(datagrams));
+        if (takes(&mbufs[index], datagrams, completions,
+                  completions.grh_flags | where_greater(completions.lengths, longest))) [[likely]] {
           continue;
         }
       }
-#endif
-      dispatch_scalar(batch.completions, mbufs, index, index + 4);
+      rest(batch.completions, mbufs, index, index + 4);
     }
-    if (index != batch.size) dispatch_scalar(batch.completions, mbufs, index, batch.size);
+    if (index != batch.size) rest(batch.completions, mbufs, index, batch.size);
+  }
+
+  template <Simd Level>
+  [[gnu::always_inline]] void dispatch_vec(const Batch& batch) noexcept {
+    const auto rest = [this](auto... range) { this->dispatch_scalar(range...); };
+#ifdef IBPMD_X86_VECTORS
+    const Rss::FourAtOnce hasher{dispatcher_.rss()};
+    const auto takes = [&](rte_mbuf* const* mbufs, const Datagrams& datagrams,
+                           const hca::FourCompletions& completions, U32x4 faults) {
+      faults |= where_greater(kEach<kGrhSize + Rss::FourAtOnce::kShortest>, completions.lengths);
+      // It takes only IPv4, which never needs screening.
+      if (!is_zero(faults) || !hasher.takes(datagrams)) [[unlikely]] {
+        return false;
+      }
+      dispatcher_.add_four(mbufs, completions, hasher.hash<Level>(datagrams));
+      return true;
+    };
+    offer_in_fours<Level>(batch, takes, rest);
+#else
+    offer_in_fours<Level>(
+        batch, [](const auto&...) { return false; }, rest);
+#endif
   }
 
   [[gnu::noinline]] void dispatch_scalar(Completions completions, rte_mbuf* const* mbufs,
@@ -333,7 +351,8 @@ class RxQpOn final : public RxQp {
     return used == 0 ? nullptr : link_chain(mbufs.first(used), completion.length, port_id_);
   }
 
-  [[gnu::noinline]] void dispatch_by_rules(const Batch batch) noexcept {
+  template <Simd Level>
+  [[gnu::always_inline]] void dispatch_by_rules(const Batch& batch) noexcept {
     std::array<RxDescriptor, kMaxBatch> descs;
     std::array<const std::uint8_t*, kMaxBatch> datagrams;
     std::array<FlowKey, kMaxBatch> keys;
@@ -346,23 +365,30 @@ class RxQpOn final : public RxQp {
       keys[count++].read(datagram, std::min(completion.length, first_room) - kGrhSize);
     };
     if (buffers_.is_uniform()) [[likely]] {
-      rte_mbuf* const* const mbufs = slots_.at(0).data();
-      const std::size_t offset = datagram_offset_;
-      for (std::size_t index = 0; index < std::min(batch.size, kPrefetchDistance); ++index) {
-        __builtin_prefetch(byte_at(mbufs[index], offset));
-      }
-      for (std::size_t index = 0; index < batch.size; ++index) {
-        const Completion completion = batch.completions.one(index);
-        const std::uint8_t* const datagram = byte_at(mbufs[index], offset);
-        if (index + kPrefetchDistance < batch.size) {
-          __builtin_prefetch(byte_at(mbufs[index + kPrefetchDistance], offset));
+      const auto takes = [&](rte_mbuf* const* mbufs, const Datagrams& four,
+                             const hca::FourCompletions& completions, U32x4 faults) {
+        if (!is_zero(faults) ||
+            !FlowKey::read_four(&keys[count], four, completions.lengths - kEach<kGrhSize>)) {
+          return false;
         }
-        if (passes(completion, datagram)) [[likely]] {
-          take(mbufs[index], datagram, completion);
-        } else {
-          buffers_.push(mbufs[index]);
+        RxDescriptor::make_four(&descs[count], mbufs, completions, U32x4{}, U32x4{});
+#pragma GCC unroll 4
+        for (std::size_t lane = 0; lane < 4; ++lane) datagrams[count + lane] = four[lane];
+        count += 4;
+        return true;
+      };
+      const auto rest = [&](Completions completions, rte_mbuf* const* mbufs, unsigned first,
+                            unsigned end) {
+        for (unsigned index = first; index < end; ++index) {
+          const Completion completion = completions.one(index);
+          if (passes(completion, datagram_of(mbufs[index]))) [[likely]] {
+            take(mbufs[index], datagram_of(mbufs[index]), completion);
+          } else {
+            buffers_.push(mbufs[index]);
+          }
         }
-      }
+      };
+      offer_in_fours<Level>(batch, takes, rest);
     } else {
       for (unsigned index = 0; index < batch.size; ++index) {
         const Completion completion = batch.completions.one(index);

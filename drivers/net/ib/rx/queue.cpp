@@ -182,7 +182,7 @@ std::size_t make_frames(const RxQueue& rx, std::span<const RxDescriptor> descs,
 // It returns `count`, which saves rx_burst a register.
 [[gnu::noinline]] int annotate_all(const RxQueue& rx, rte_mbuf** frames, int count) noexcept {
   const std::span all(frames, count);
-  if ((rx.offloads & kRxChecksumOffloads) != 0) annotate(all, rx.offloads);
+  if ((rx.offloads & kRxChecksumOffloads) != 0) annotate(rx.simd, all, rx.offloads);
   if (rx.timestamp_flag == 0) return count;
   for (rte_mbuf* frame : all) frame->ol_flags |= rx.timestamp_flag;
   return count;

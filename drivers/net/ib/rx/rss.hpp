@@ -170,12 +170,6 @@ class Rss::FourAtOnce {
   __m128i other_;
   bool possible_;
 };
-#else
-// Elsewhere every datagram is hashed by itself.
-class Rss::FourAtOnce {
- public:
-  explicit FourAtOnce(const Rss&) noexcept {}
-};
 #endif
 
 }  // namespace ibpmd::driver

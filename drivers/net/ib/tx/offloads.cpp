@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "checksum.hpp"
 #include "ipv6_payload.hpp"
+#include "plain_ipv4.hpp"
 
 namespace ibpmd::driver {
 namespace {
@@ -49,9 +49,84 @@ void set_ip_length(std::uint8_t* ip, bool ipv4, std::uint32_t length) noexcept {
   store_be<std::uint16_t>(ip + offsetof(rte_ipv6_hdr, payload_len), length - sizeof(rte_ipv6_hdr));
 }
 
+std::size_t checksum_offset_of(std::uint8_t protocol) noexcept {
+  return protocol == IPPROTO_UDP ? offsetof(rte_udp_hdr, dgram_cksum)
+                                 : offsetof(rte_tcp_hdr, cksum);
+}
+
+// Stores a field that has been left out of a sum, and returns what it adds to that.
 template <class T>
-void advance_field(std::uint8_t* field, std::uint32_t amount) noexcept {
-  store_be<T>(field, load_be<T>(field) + amount);
+std::uint64_t fill_in(std::uint8_t* field, T value) noexcept {
+  store_be<T>(field, value);
+  return big_endian(value);
+}
+
+template <class T>
+T take_out(std::uint8_t* field) noexcept {
+  const T value = load_be<T>(field);
+  store<T>(field, 0);
+  return value;
+}
+
+constexpr std::uint64_t kChecksums = RTE_MBUF_F_TX_IP_CKSUM | RTE_MBUF_F_TX_L4_MASK;
+
+// Its frame, if that may be read as FourPlainIpv4 does, and written to. Else one that is not IPv4.
+[[gnu::always_inline]] inline std::uint8_t* frame_to_finish(const rte_mbuf* packet) noexcept {
+  constexpr std::uint64_t kOthers =
+      (RTE_MBUF_F_TX_OFFLOAD_MASK & ~kChecksums & ~RTE_MBUF_F_TX_IPV4) | RTE_MBUF_F_INDIRECT |
+      RTE_MBUF_F_EXTERNAL;
+  constexpr std::uint16_t kPlainLengths = RTE_ETHER_HDR_LEN | sizeof(rte_ipv4_hdr)
+                                                                  << RTE_MBUF_L3_LEN_OFS;
+  static_assert(RTE_MBUF_L2_LEN_BITS + RTE_MBUF_L3_LEN_BITS == 16);
+  const std::uint32_t size = packet->data_len;
+  if ((packet->ol_flags & kOthers) != 0 || rte_mbuf_refcnt_read(packet) != 1 ||
+      static_cast<std::uint16_t>(packet->tx_offload) != kPlainLengths || packet->pkt_len != size ||
+      packet->data_off + size > packet->buf_len ||
+      packet->data_off + kPlainIpv4Readable > packet->buf_len) [[unlikely]] {
+    static std::array<std::uint8_t, kPlainIpv4Readable> zeros{};
+    return zeros.data();
+  }
+  return rte_pktmbuf_mtod(packet, std::uint8_t*);
+}
+
+template <Simd Level>
+[[gnu::always_inline]] inline void finish_four(const Four<rte_mbuf*>& packets) noexcept {
+  static_assert(static_cast<std::uint32_t>(kChecksums) == 0);
+  const U32x4 flags = words_at(packets, offsetof(rte_mbuf, ol_flags) + 4);
+  if (is_zero(flags & kEach<(kChecksums >> 32)>)) return;
+  const FourPlainIpv4<Level> plain{
+      packets, four_of([&](int lane) { return frame_to_finish(packets[lane]); })};
+  const U32x4 transport = flags & kEach<(RTE_MBUF_F_TX_L4_MASK >> 32)>;
+  const U32x4 no_transport = where_equal(transport, U32x4{});
+  const U32x4 no_header = where_equal(flags & kEach<(RTE_MBUF_F_TX_IP_CKSUM >> 32)>, U32x4{});
+  const U32x4 fitting =
+      plain.pick(kEach<(RTE_MBUF_F_TX_UDP_CKSUM >> 32)>, kEach<(RTE_MBUF_F_TX_TCP_CKSUM >> 32)>);
+  const U32x4 faults =
+      plain.faults() | ((transport ^ fitting) & ~no_transport) | (no_header & no_transport);
+
+  // Adding a field's complement takes it out of the sum.
+  const auto checksums = [](U32x4 sums, U32x4 fields) {
+    return ones_complement::fold(sums + (fields ^ kEach<0xffff>)) ^ kEach<0xffff>;
+  };
+  const U32x4 new_headers = checksums(plain.header_sums(), plain.header_checksums());
+  U32x4 new_transports =
+      checksums(plain.transport_sums(faults | no_transport), plain.transport_checksums());
+  new_transports |= plain.pick(where_equal(new_transports, U32x4{}), U32x4{});  // 0 means "none".
+  const U32x4 headers = pick(no_header, plain.header_checksums(), new_headers);
+  const U32x4 transports = pick(no_transport, plain.transport_checksums(), new_transports);
+  const bool all = is_zero(faults);
+#pragma GCC unroll 4
+  for (int lane = 0; lane < 4; ++lane) {
+    if (!all && faults[lane] != 0) [[unlikely]] {
+      continue;
+    }
+    std::uint8_t* const ip = plain.ip(lane);
+    store<std::uint16_t>(
+        ip + sizeof(rte_ipv4_hdr) + checksum_offset_of(ip[offsetof(rte_ipv4_hdr, next_proto_id)]),
+        transports[lane]);
+    store<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, hdr_checksum), headers[lane]);
+    packets[lane]->ol_flags &= ~kChecksums;
+  }
 }
 
 }  // namespace
@@ -60,6 +135,7 @@ OffloadedFrames::OffloadedFrames(const rte_mbuf* packet) noexcept
     : packet_{packet}, segmented_{(packet->ol_flags & RTE_MBUF_F_TX_TCP_SEG) != 0} {
   if (asks_for_unsupported_offload(packet) || !read_headers() || !ip_header_agrees()) return;
   if (!(segmented_ ? plan_segments() : plan_one_frame())) count_ = 0;
+  if (valid()) sum_headers();
 }
 
 bool OffloadedFrames::read_headers() noexcept {
@@ -120,21 +196,73 @@ bool OffloadedFrames::plan_one_frame() noexcept {
   count_ = 1;
   const std::uint32_t end =
       RTE_ETHER_HDR_LEN + stated_ip_length(&headers_[RTE_ETHER_HDR_LEN], ipv4_);
+  padding_ = packet_->pkt_len - end;
   return end >= header_length_ && end <= packet_->pkt_len;
 }
 
-void OffloadedFrames::write_headers(unsigned index, std::uint8_t* out) const noexcept {
-  const Slice payload = payload_of(index);
-  std::memcpy(out, headers_.data(), header_length_);
-  std::uint8_t* ip = out + RTE_ETHER_HDR_LEN;
-  if (segmented_) number_segment(index, ip, header_length_ + payload.length - RTE_ETHER_HDR_LEN);
-  finish_checksums(ip, payload);
+// Once for all frames, without the fields that differ between them.
+void OffloadedFrames::sum_headers() noexcept {
+  std::uint8_t* const ip = &headers_[RTE_ETHER_HDR_LEN];
+  std::uint8_t* const transport = ip + packet_->l3_len;
+  if (segmented_) {
+    if (ipv4_) {
+      take_out<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, total_length));
+      first_.ip_id = take_out<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, packet_id));
+    }
+    first_.sequence = take_out<std::uint32_t>(transport + offsetof(rte_tcp_hdr, sent_seq));
+    first_.offset_and_flags = take_out<std::uint16_t>(transport + offsetof(rte_tcp_hdr, data_off));
+  }
+  sums_ip_ = ipv4_ && (segmented_ || (packet_->ol_flags & RTE_MBUF_F_TX_IP_CKSUM) != 0);
+  if (sums_ip_) {
+    take_out<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, hdr_checksum));
+    ip_sum_ = Checksum{}.add(ip, packet_->l3_len).sum();
+  }
+  if (protocol_ == 0) return;
+  take_out<std::uint16_t>(transport + checksum_offset_of(protocol_));
+  const std::uint32_t length = &headers_[0] + header_length_ - transport;
+  transport_sum_ =
+      Checksum::of_pseudo_header(ip, ipv4_, protocol_, length).add(transport, length).sum();
 }
 
-std::uint32_t OffloadedFrames::write(unsigned index, std::uint8_t* out) const noexcept {
+[[gnu::noinline]] void OffloadedFrames::write_headers(unsigned index, std::uint32_t covered,
+                                                      std::uint16_t sum,
+                                                      std::uint8_t* out) const noexcept {
+  using ones_complement::fold;
+  std::memcpy(out, headers_.data(), header_length_);
+  std::uint8_t* const ip = out + RTE_ETHER_HDR_LEN;
+  std::uint8_t* const transport = ip + packet_->l3_len;
+  const std::uint32_t headers = header_length_ - RTE_ETHER_HDR_LEN;
+  std::uint64_t ip_sum = ip_sum_;
+  std::uint64_t transport_sum = transport_sum_;
+  if (segmented_) {
+    set_ip_length(ip, ipv4_, headers + covered);
+    if (ipv4_) {
+      ip_sum +=
+          big_endian<std::uint16_t>(headers + covered) +
+          fill_in<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, packet_id), first_.ip_id + index);
+    }
+    const std::uint16_t cleared = (index != 0 ? RTE_TCP_CWR_FLAG : 0) |
+                                  (index + 1 != count_ ? RTE_TCP_FIN_FLAG | RTE_TCP_PSH_FLAG : 0);
+    transport_sum += fill_in<std::uint32_t>(transport + offsetof(rte_tcp_hdr, sent_seq),
+                                            first_.sequence + index * step_) +
+                     fill_in<std::uint16_t>(transport + offsetof(rte_tcp_hdr, data_off),
+                                            first_.offset_and_flags & ~cleared);
+  }
+  if (sums_ip_) store<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, hdr_checksum), ~fold(ip_sum));
+  if (protocol_ == 0) return;
+
+  const std::uint16_t value = ~fold(transport_sum + big_endian<std::uint16_t>(covered) + sum);
+  store<std::uint16_t>(transport + checksum_offset_of(protocol_),
+                       protocol_ == IPPROTO_UDP && value == 0 ? 0xffff : value);  // 0 means "none".
+}
+
+[[gnu::noinline]] std::uint32_t OffloadedFrames::write(unsigned index,
+                                                       std::uint8_t* out) const noexcept {
   const Slice payload = payload_of(index);
-  write_headers(index, out);
   copy_from_chain(packet_, header_length_ + index * step_, payload.length, out + header_length_);
+  const std::uint32_t covered = payload.length - padding_;
+  write_headers(index, covered,
+                sums_payload() ? Checksum{}.add(out + header_length_, covered).sum() : 0, out);
   return header_length_ + payload.length;
 }
 
@@ -143,80 +271,16 @@ void OffloadedFrames::peek(std::span<std::uint8_t> head) const noexcept {
   if (segmented_) set_ip_length(&head[RTE_ETHER_HDR_LEN], ipv4_, longest() - RTE_ETHER_HDR_LEN);
 }
 
-void OffloadedFrames::number_segment(unsigned index, std::uint8_t* ip,
-                                     std::uint32_t ip_length) const noexcept {
-  set_ip_length(ip, ipv4_, ip_length);
-  if (ipv4_) advance_field<std::uint16_t>(ip + offsetof(rte_ipv4_hdr, packet_id), index);
-  std::uint8_t* tcp = ip + packet_->l3_len;
-  advance_field<std::uint32_t>(tcp + offsetof(rte_tcp_hdr, sent_seq), index * step_);
-  std::uint8_t& flags = tcp[offsetof(rte_tcp_hdr, tcp_flags)];
-  if (index != 0) flags &= ~RTE_TCP_CWR_FLAG;
-  if (index + 1 != count_) flags &= ~(RTE_TCP_FIN_FLAG | RTE_TCP_PSH_FLAG);
-}
-
-void OffloadedFrames::finish_checksums(std::uint8_t* ip, const Slice& payload) const noexcept {
-  // First, since loads of the headers would wait for the narrow stores that have just made them.
-  const std::uint32_t headers = header_length_ - RTE_ETHER_HDR_LEN;
-  const std::uint32_t covered = protocol_ == 0 ? 0  // Ethernet padding is not.
-                                : segmented_   ? payload.length
-                                               : stated_ip_length(ip, ipv4_) - headers;
-  const std::uint16_t payload_sum =
-      ~Checksum{}.add_chain(payload.segment, payload.offset, covered).value();
-  if (ipv4_ && (segmented_ || (packet_->ol_flags & RTE_MBUF_F_TX_IP_CKSUM) != 0)) {
-    std::uint8_t* field = ip + offsetof(rte_ipv4_hdr, hdr_checksum);
-    store(field, Checksum{}.add(ip, packet_->l3_len).add_sum(~load<std::uint16_t>(field)).value());
-  }
-  if (protocol_ == 0) return;
-
-  const bool udp = protocol_ == IPPROTO_UDP;
-  std::uint8_t* transport = ip + packet_->l3_len;
-  const std::uint32_t header = headers - packet_->l3_len;
-  std::uint8_t* field =
-      transport + (udp ? offsetof(rte_udp_hdr, dgram_cksum) : offsetof(rte_tcp_hdr, cksum));
-  const std::uint16_t value = Checksum::of_pseudo_header(ip, ipv4_, protocol_, header + covered)
-                                  .add(transport, header)
-                                  .add_sum(~load<std::uint16_t>(field))
-                                  .add_sum(payload_sum)
-                                  .value();
-  store<std::uint16_t>(field, udp && value == 0 ? 0xffff : value);  // To UDP, 0 means "none".
-}
-
-void finish_checksums_in_place(std::span<rte_mbuf* const> packets, std::uint64_t* flags) noexcept {
-  constexpr std::uint64_t kChecksums = RTE_MBUF_F_TX_IP_CKSUM | RTE_MBUF_F_TX_L4_MASK;
-  constexpr std::uint64_t kOthers =
-      (RTE_MBUF_F_TX_OFFLOAD_MASK & ~kChecksums & ~RTE_MBUF_F_TX_IPV4) | RTE_MBUF_F_INDIRECT |
-      RTE_MBUF_F_EXTERNAL;
-  constexpr std::uint16_t kPlainLengths = RTE_ETHER_HDR_LEN | sizeof(rte_ipv4_hdr)
-                                                                  << RTE_MBUF_L3_LEN_OFS;
-  static_assert(RTE_MBUF_L2_LEN_BITS + RTE_MBUF_L3_LEN_BITS == 16);
-  for (rte_mbuf* packet : packets) {
-    const std::uint64_t asked = *flags++ = packet->ol_flags;
-    const std::uint32_t size = packet->data_len;
-    auto* const ip = rte_pktmbuf_mtod_offset(packet, std::uint8_t*, RTE_ETHER_HDR_LEN);
-    const PlainIpv4 plain{ip};
-    const std::uint32_t length = size - RTE_ETHER_HDR_LEN;
-    if ((asked & kChecksums) == 0 || (asked & kOthers) != 0 || rte_mbuf_refcnt_read(packet) != 1 ||
-        static_cast<std::uint16_t>(packet->tx_offload) != kPlainLengths ||
-        packet->pkt_len != size || size < RTE_ETHER_HDR_LEN + sizeof(rte_ipv4_hdr) ||
-        packet->data_off + size > packet->buf_len ||
-        load<std::uint16_t>(ip - RTE_ETHER_TYPE_LEN) != RTE_BE16(RTE_ETHER_TYPE_IPV4) ||
-        !plain.has_length(length)) [[unlikely]] {
-      continue;
-    }
-    // Adding a field's complement takes it out of the sum.
-    if (const std::uint64_t transport = asked & RTE_MBUF_F_TX_L4_MASK; transport != 0) {
-      const bool udp = plain.is_udp();
-      if (transport != (udp ? RTE_MBUF_F_TX_UDP_CKSUM : RTE_MBUF_F_TX_TCP_CKSUM)) continue;
-      std::uint8_t* const field = ip + plain.transport_checksum_at();
-      const std::uint16_t value = ~plain.transport_sum(length, ~load<std::uint16_t>(field));
-      store<std::uint16_t>(field, udp && value == 0 ? 0xffff : value);
-    }
-    if ((asked & RTE_MBUF_F_TX_IP_CKSUM) != 0) {
-      std::uint8_t* const field = ip + offsetof(rte_ipv4_hdr, hdr_checksum);
-      store<std::uint16_t>(field, ~plain.header_sum(~load<std::uint16_t>(field)));
-    }
-    packet->ol_flags = asked & ~kChecksums;
-  }
+void finish_checksums_in_place(Simd simd, std::span<rte_mbuf* const> packets,
+                               std::uint64_t* flags) noexcept {
+  with_simd(simd, [&](auto level) {
+    std::uint64_t* next = flags;
+    in_fours(packets, [&](const Four<rte_mbuf*>& four, std::size_t) {
+#pragma GCC unroll 4
+      for (const rte_mbuf* packet : four) *next++ = packet->ol_flags;
+      finish_four<decltype(level)::value>(four);
+    });
+  });
 }
 
 std::uint16_t tx_prepare(void* /*queue*/, rte_mbuf** packets, std::uint16_t count) noexcept {

@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <span>
 
+#include "simd.hpp"
+
 namespace ibpmd::driver {
 
 inline constexpr std::uint64_t kTxChecksumOffloads =
@@ -51,8 +53,12 @@ class OffloadedFrames {
     return {cursor_.segment, offset - cursor_.offset, std::min(step_, packet_->pkt_len - offset)};
   }
 
-  // With their checksums.
-  void write_headers(unsigned index, std::uint8_t* out) const noexcept;
+  // How much at the end of the payload is Ethernet's padding. Only a single frame can have any.
+  [[nodiscard]] std::uint32_t padding() const noexcept { return padding_; }
+  [[nodiscard]] bool sums_payload() const noexcept { return protocol_ != 0; }
+  // With their checksums. `covered` is the payload's length without padding, and `sum` is of that.
+  void write_headers(unsigned index, std::uint32_t covered, std::uint16_t sum,
+                     std::uint8_t* out) const noexcept;
   // Writes a whole Ethernet frame, of at most longest() bytes, and returns its length.
   std::uint32_t write(unsigned index, std::uint8_t* out) const noexcept;
   // The start of the first frame, with its IP length but not its checksums. `head` holds at least
@@ -67,8 +73,7 @@ class OffloadedFrames {
   [[nodiscard]] bool ip_header_agrees() const noexcept;
   [[nodiscard]] bool plan_segments() noexcept;
   [[nodiscard]] bool plan_one_frame() noexcept;
-  void number_segment(unsigned index, std::uint8_t* ip, std::uint32_t ip_length) const noexcept;
-  void finish_checksums(std::uint8_t* ip, const Slice& payload) const noexcept;
+  void sum_headers() noexcept;
 
   const rte_mbuf* packet_;
   mutable struct {
@@ -81,12 +86,24 @@ class OffloadedFrames {
   unsigned count_ = 0;
   std::uint32_t header_length_ = 0;
   std::uint32_t step_ = 0;  // The bytes that follow the headers in every frame but the last.
+  std::uint32_t padding_ = 0;
+  bool sums_ip_ = false;
+  // Of the headers, and of the pseudo-header, where what differs between the frames is zero.
+  std::uint64_t ip_sum_ = 0;
+  std::uint64_t transport_sum_ = 0;
+  struct {
+    std::uint32_t sequence;
+    std::uint16_t ip_id;
+    std::uint16_t offset_and_flags;
+  } first_{};
   std::array<std::uint8_t, kMaxHeaders> headers_;
 };
 
 // Finishes the checksums of plain IPv4 frames in mbufs that nobody else holds, and takes the
-// requests off their ol_flags. It leaves the others alone. `flags` gets the ol_flags that each had.
-void finish_checksums_in_place(std::span<rte_mbuf* const> packets, std::uint64_t* flags) noexcept;
+// requests off their ol_flags. It leaves the others alone. `flags` gets the ol_flags that each had,
+// and has room for a multiple of four.
+void finish_checksums_in_place(Simd simd, std::span<rte_mbuf* const> packets,
+                               std::uint64_t* flags) noexcept;
 
 // For rte_eth_tx_prepare. It only checks, and sets rte_errno to ENOTSUP or EINVAL where it stops.
 std::uint16_t tx_prepare(void* queue, rte_mbuf** packets, std::uint16_t count) noexcept;

@@ -1,5 +1,6 @@
 #include "tx/qp.hpp"
 
+#include "checksum.hpp"
 #include "hca/mlx5_rings.hpp"
 #include "hca/verbs_rings.hpp"
 #include "tx/simple_path.hpp"
@@ -11,11 +12,7 @@ template <class Ring>
 class TxQpOn final : public TxQp {
  public:
   explicit TxQpOn(const TxQpSetup& setup)
-      : TxQp{setup},
-        regions_{setup.regions},
-        in_flight_{setup.in_flight},
-        simd_{setup.simd},
-        simple_{setup} {}
+      : TxQp{setup}, regions_{setup.regions}, in_flight_{setup.in_flight}, simple_{setup} {}
 
   std::uint16_t send_simple(rte_mbuf** frames, std::uint16_t count) noexcept {
     return simple_.has_steered() ? send<Lookup::kSteering>(frames, count)
@@ -44,27 +41,16 @@ class TxQpOn final : public TxQp {
 
   void post_offloaded(rte_mbuf* chain, const OffloadedFrames& frames,
                       const ipoib::Outbound& outbound) noexcept {
-    // For less, a second read by the adapter costs more than the copy.
-    constexpr std::uint32_t kShortestPointedAt = 128;
-    constexpr std::uint32_t kEthernet = ipoib::kEthernetHeaderSize;
     follow_regions();
-    const std::uint32_t headers = frames.header_length();
-    for (unsigned index = 0; index < frames.count(); ++index) {
-      const OffloadedFrames::Slice payload = frames.payload_of(index);
-      const std::uint32_t frame_length = headers + payload.length;
-      const std::uint32_t unpadded = std::min(frame_length, kEthernet + outbound.length);
-      std::array<hca::Sge, hca::kMaxSendSges> sges;
-      const unsigned pointers = unpadded < headers + kShortestPointedAt
-                                    ? 0
-                                    : gather(payload.segment, payload.offset, unpadded - headers,
-                                             std::span{sges}.subspan(1));
-      std::uint8_t* const copy = copies_.take(pointers != 0 ? headers : frame_length);
-      pointers != 0 ? frames.write_headers(index, copy) : (void)frames.write(index, copy);
-      sges[0] = copies_.sge(copy + kEthernet, (pointers != 0 ? headers : unpadded) - kEthernet);
-      slots_.hold_copy(ring().written(), copies_, frame_length,
-                       index + 1 == frames.count() ? chain : nullptr);
-      post_sges(outbound.route, raw(outbound.type), {sges.data(), 1 + pointers}, frame_length);
-    }
+    with_simd(simd_, [&](auto level) {
+      for (unsigned done = 0; done != frames.count();) {
+        const unsigned some = std::min(frames.count() - done, ring().longest_run());
+        this->post_frames<level>(chain, frames, outbound, done, done + some);
+        done += some;
+      }
+    });
+    counters_[Stat::kTxPackets].add(frames.count());
+    counters_[Stat::kTxBytes].add(chain->pkt_len + (frames.count() - 1) * frames.header_length());
   }
 
   void post_copy(ipoib::Route route, std::uint16_t ether_type, ByteView payload,
@@ -194,6 +180,46 @@ class TxQpOn final : public TxQp {
     return static_cast<std::uint16_t>(count);
   }
 
+  // Those from `first` to before `end`, in one run.
+  template <Simd Level>
+  [[gnu::always_inline]] void post_frames(rte_mbuf* chain, const OffloadedFrames& frames,
+                                          const ipoib::Outbound& outbound, unsigned first,
+                                          unsigned end) noexcept {
+    // For less, a second read by the adapter costs more than the copy.
+    constexpr std::uint32_t kShortestPointedAt = 128;
+    constexpr std::uint32_t kEthernet = ipoib::kEthernetHeaderSize;
+    const std::uint32_t headers = frames.header_length();
+    std::uint32_t entry = ring().written();
+    auto run = ring().begin_run();
+    const auto to = run.destination(outbound.route);
+    for (unsigned index = first; index != end; ++index) {
+      const OffloadedFrames::Slice payload = frames.payload_of(index);
+      const std::uint32_t covered = payload.length - frames.padding();
+      std::array<hca::Sge, hca::kMaxSendSges> sges;
+      const unsigned pointers =
+          covered < kShortestPointedAt
+              ? 0
+              : gather(payload.segment, payload.offset, covered, std::span{sges}.subspan(1));
+      std::uint8_t* const copy = copies_.take(pointers != 0 ? headers : headers + payload.length);
+      if (pointers != 0) [[likely]] {
+        Checksum checksum;
+        for (const hca::Sge& sge :
+             std::span{sges}.subspan(1, frames.sums_payload() ? pointers : 0)) {
+          checksum.add<Level>(sge.data, sge.length);
+        }
+        frames.write_headers(index, covered, checksum.sum(), copy);
+      } else {
+        frames.write(index, copy);
+      }
+      sges[0] = copies_.sge(copy + kEthernet, headers - kEthernet + (pointers != 0 ? 0 : covered));
+      slots_.hold_copy(entry++, copies_, headers + payload.length,
+                       index + 1 == frames.count() ? chain : nullptr);
+      run.template post<Level>(to, hca::ipoib_header(raw(outbound.type)),
+                               {sges.data(), 1 + pointers});
+    }
+    ring().end_run(run, end - first);
+  }
+
   void post_sges(ipoib::Route route, std::uint16_t ether_type, std::span<const hca::Sge> sges,
                  std::uint32_t frame_length) noexcept {
     auto run = ring().begin_run();
@@ -214,25 +240,22 @@ class TxQpOn final : public TxQp {
       if (used == 0) continue;
       const auto* data = rte_pktmbuf_mtod_offset(segment, const std::uint8_t*, skipped);
       if (count == sges.size()) return 0;
-      const std::optional<std::uint32_t> lkey = lkey_of(data, used);
-      if (!lkey) return 0;
-      sges[count++] = {data, used, *lkey};
+      if (!simple_.window().extent.contains(data, used) && !move_window(data, used)) return 0;
+      sges[count++] = {data, used, simple_.window().lkey};
       length -= used;
     }
     return count;
   }
 
-  std::optional<std::uint32_t> lkey_of(const std::uint8_t* data, std::uint32_t length) noexcept {
-    if (simple_.window().extent.contains(data, length)) return simple_.window().lkey;
+  // To the region that holds those bytes. False if none does.
+  [[gnu::noinline]] bool move_window(const std::uint8_t* data, std::uint32_t length) noexcept {
     const std::optional<Region> region = regions_.find(data, length);
-    if (!region) return std::nullopt;
-    simple_.set_window(*region);
-    return region->lkey;
+    if (region) simple_.set_window(*region);
+    return region.has_value();
   }
 
   RegionTable& regions_;
   Counter& in_flight_;
-  const Simd simd_;
   std::uint32_t generation_ = 0;
   std::uint32_t committed_ = 0;  // The adapter knows of the WQEs before this one.
   std::uint32_t signalled_ = 0;  // CQEs will come for the WQEs before this one.

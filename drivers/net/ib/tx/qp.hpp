@@ -89,6 +89,7 @@ class TxQp : public OnNode {
   void retire(SentMbufs& sent) noexcept;
 
   [[nodiscard]] hca::Access access() const noexcept { return access_; }
+  [[nodiscard]] Simd simd() const noexcept { return simd_; }
 
   // These three are for secondary processes, and so for the direct path.
 
@@ -105,6 +106,7 @@ class TxQp : public OnNode {
  protected:
   explicit TxQp(const TxQpSetup& setup)
       : access_{setup.access},
+        simd_{setup.simd},
         counters_{setup.counters},
         steering_{setup.steering},
         slots_{setup.node, setup.queue.entries},
@@ -112,6 +114,7 @@ class TxQp : public OnNode {
         doorbell_offset_{setup.queue.direct_qp.uar_mmap_offset} {}
 
   const hca::Access access_;
+  const Simd simd_;
   Counters& counters_;
   const SteeringTable& steering_;
   TxSlots slots_;

@@ -48,7 +48,7 @@ namespace {
   for (std::uint16_t done = 0;;) {
     std::array<std::uint64_t, hca::kMaxBatch> flags;
     const std::span some{frames + done, std::min<std::size_t>(count - done, flags.size())};
-    finish_checksums_in_place(some, flags.data());
+    finish_checksums_in_place(tx.qp->simd(), some, flags.data());
     std::uint16_t taken = 0;
     if (tx.holds_packets() ||
         (taken = tx.qp->send_simple(some.data(), some.size())) != some.size()) {
