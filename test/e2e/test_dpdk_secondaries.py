@@ -17,11 +17,11 @@ FLOWS = range(1000, 1032)
 class Pair:
     """A primary that echoes on queue 0 of h1's port, and a peer on h2."""
 
-    def __init__(self, lab, devargs="", eal=()):
+    def __init__(self, lab, devargs="", eal=(), role="0"):
         self.lab = lab
         lab.up()
         memory = [*lab.hugepages(256), *eal]
-        self.primary = lab.dpdk("h1", ECHO, f"ip={US}/24,{devargs}".strip(","), options=["0"],
+        self.primary = lab.dpdk("h1", ECHO, f"ip={US}/24,{devargs}".strip(","), options=[role],
                                 memory=memory, lcores=1, link=False)
         self.primary.wait_for("echoing")
         self.primary.wait_link()
@@ -48,8 +48,16 @@ class Pair:
         return queues
 
 
-def doorbell_pages(process):
-    return [line for line in Path(f"/proc/{process.popen.pid}/maps").read_text().splitlines()
+def tell(process, letter):
+    """Has echo-queue carry out a command, and returns its result."""
+    since = len(process.log)
+    process.popen.stdin.write(letter.encode())
+    process.popen.send_signal(signal.SIGUSR1)
+    return int(process.wait_for(rf"^{letter} gave (-?\d+)$", since)[1])
+
+
+def doorbell_pages(pid):
+    return [line for line in Path(f"/proc/{pid}/maps").read_text().splitlines()
             if line.split()[1] == "-w-s"]
 
 
@@ -69,14 +77,84 @@ def test_a_secondary_goes_on_after_resets_and_lets_go_of_the_old_device(lab):
     def expect_recovery(number):
         pair.primary.wait_until(lambda: pair.primary.log.count("recovered\n") == number, "recovery")
         pair.peer.wait_neighbour(US, pair.primary)
-        assert pair.echo() == queues and len(doorbell_pages(secondary)) == 1
+        assert pair.echo() == queues and len(doorbell_pages(secondary.pid)) == 1
 
     lab.subnet.fault("h1", "fatal")
     expect_recovery(1)
     lab.subnet.fault("h1", "remove")
-    wait_until(lambda: not doorbell_pages(secondary), "the old doorbell page to go")
+    wait_until(lambda: not doorbell_pages(secondary.pid), "the old doorbell page to go")
     lab.subnet.fault("h1", "add")
     expect_recovery(2)
+
+
+def test_the_primary_stops_and_starts_the_port_under_a_secondary(lab):
+    pair = Pair(lab)
+    secondary = pair.secondary()
+    queues = pair.echo()
+    for _ in range(3):
+        assert tell(pair.primary, "s") == 0
+        wait_until(lambda: not doorbell_pages(secondary.pid), "the old doorbell page to go")
+        assert tell(pair.primary, "g") == 0
+        pair.primary.wait_link()
+        pair.peer.wait_neighbour(US, pair.primary)
+        assert pair.echo() == queues
+
+
+def test_a_secondary_follows_the_primarys_flow_rules(lab):
+    pair = Pair(lab)
+    secondary = pair.secondary()
+    assert set(pair.echo().values()) == {0, 1}
+    tell(pair.primary, "r")
+    assert set(pair.echo().values()) == {1}
+
+
+def test_a_secondary_can_ask_for_its_sent_mbufs(lab):
+    pair = Pair(lab)
+    secondary = pair.secondary()
+    flow = next(flow for flow, queue in pair.echo().items() if queue == 1)
+
+    def frees_some():
+        pair.echo([flow])
+        return tell(secondary, "c") > 0
+
+    # Unless a burst has freed them first.
+    wait_until(frees_some, "rte_eth_tx_done_cleanup to free mbufs")
+
+
+def test_a_secondary_that_polls_the_only_qp_wakes_the_primarys_sleeping_queue(lab):
+    pair = Pair(lab, "rx_qps=1", role="sleeper")
+    pair.secondary()
+    for _ in range(5):
+        assert set(pair.echo().values()) == {0, 1}
+    pair.primary.kill()
+
+
+def test_a_secondarys_child_holds_neither_the_device_nor_its_parents_queue(lab):
+    pair = Pair(lab)
+    secondary = pair.secondary()
+    queues = pair.echo()
+    child = tell(secondary, "f")
+    wait_until(lambda: not doorbell_pages(child), "the child to let go")
+    assert pair.echo() == queues
+    secondary.kill()
+    pair.secondary()
+    assert pair.echo() == queues and Path(f"/proc/{child}").exists()
+
+
+def test_a_reset_goes_on_when_a_stopped_secondary_does(lab):
+    pair = Pair(lab)
+    secondary = pair.secondary()
+    queues = pair.echo()
+    for _ in range(3):
+        since = len(pair.primary.log)
+        secondary.popen.send_signal(signal.SIGSTOP)
+        lab.subnet.fault("h1", "fatal")
+        # The signal nearly always finds it in a burst.
+        pair.primary.wait_for("resume or end the|recovered$", since)
+        secondary.popen.send_signal(signal.SIGCONT)
+        pair.primary.wait_for("recovered$", since)
+        pair.peer.wait_neighbour(US, pair.primary)
+        assert pair.echo() == queues
 
 
 @pytest.mark.parametrize("devargs", ["", "rx_qps=1"])

@@ -1,4 +1,5 @@
 // Fatal errors, overruns, stalls and removal, and what the application may do meanwhile.
+#include <cstring>
 #include <future>
 
 #include "recovery/traffic.hpp"
@@ -149,6 +150,10 @@ TEST_P(Fault, NothingIsTornDownUntilEveryBurstHasLeft) {
     ASSERT_TRUE(events->await("recovering"));
     EXPECT_TRUE(
         throughout(200ms, [&] { return info_of(*port).state == RTE_PMD_IB_STATE_QUIESCING; }));
+    EXPECT_TRUE(eventually([&] {
+      return std::strstr(info_of(*port).link_down_reason, "a burst call has not returned") !=
+             nullptr;
+    }));
     EXPECT_EQ(counters_of().qps, qps);
     EXPECT_TRUE(port->poll().empty());
   }

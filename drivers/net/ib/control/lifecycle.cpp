@@ -192,7 +192,9 @@ void Lifecycle::advance(Instant now) {
     phase_ = Phase::kDraining;
   }
   if (is_draining() && has_drained()) phase_ = Phase::kQuiescing;
-  if (phase_ == Phase::kQuiescing && (!data_path_ || data_path_->is_quiet())) destroy_queues();
+  if (phase_ == Phase::kQuiescing) {
+    !data_path_ || data_path_->is_quiet() ? destroy_queues() : wait_for_bursts();
+  }
   if (phase_ != Phase::kIdle) return;
   if (discard_device_) return close_device();
   if (now < recovery_.next_attempt() || (in_request_ && request_error_)) return;
@@ -203,6 +205,17 @@ void Lifecycle::advance(Instant now) {
 bool Lifecycle::has_drained() {
   return !is_open() || run_time_ >= drain_until_ ||
          data_path_->drain(network_->interface().broadcast_group().has_value());
+}
+
+// A burst that is resumed would write to the rings, so nothing can be destroyed under it.
+void Lifecycle::wait_for_bursts() {
+  if (run_time_ < drain_until_ || in_request_ || !recovery_.is_under_way() ||
+      recovery_.last_error().code == EBUSY) {
+    return;
+  }
+  attempt_failed({EBUSY,
+                  "a burst call has not returned: resume or end the thread or secondary process "
+                  "that is stopped in it"});
 }
 
 void Lifecycle::open_device() {
@@ -428,7 +441,10 @@ std::string Lifecycle::link_down_reason() const {
     const std::string& obstacle = recovery_.last_error().message;
     return "recovery has failed: " + (obstacle.empty() ? recovery_.causes().front() : obstacle);
   }
-  if (recovery_.is_under_way() && !is_running()) return "the adapter is being reset";
+  if (recovery_.is_under_way() && !is_running()) {
+    const std::string& obstacle = recovery_.last_error().message;
+    return "the adapter is being reset" + (obstacle.empty() ? "" : ": " + obstacle);
+  }
   return network_->why_not_joined(device_.status, partition_);
 }
 

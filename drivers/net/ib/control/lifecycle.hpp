@@ -84,6 +84,7 @@ class Lifecycle {
   };
 
   void advance(Instant now);
+  void wait_for_bursts();
   void open_device();
   void on_opened(Result<hca::OpenPort> opened);
   void build_queues();

@@ -18,6 +18,10 @@ struct Directory {
     std::optional<Tether> lease{};
   };
 
+  void forget_returned_leases() noexcept {
+    std::erase_if(ended_leases, [](const auto& entry) { return is_cut(entry.second); });
+  }
+
   std::mutex mutex;
   std::map<std::uint16_t, Offered> offers;
   std::multimap<std::uint16_t, Fd> ended_leases;  // By port, until every holder has let go.
@@ -44,7 +48,7 @@ rte_mp_msg reply_to(Message message, Fd& received) {
   if (found == known.offers.end()) fail(ENODEV, "a secondary process wants a port that is down");
   auto& [alarm, device, lease] = found->second;
   if (!lease) {
-    std::erase_if(known.ended_leases, [](const auto& entry) { return is_cut(entry.second); });
+    known.forget_returned_leases();
     lease.emplace();
   }
   return message.with({alarm, device, lease->other.get()});
@@ -96,10 +100,17 @@ Offer::~Offer() {
 }
 
 void wait_until_let_go(std::uint16_t port_id) noexcept {
-  for (;; std::this_thread::sleep_for(std::chrono::milliseconds{10})) {
+  constexpr unsigned kLooksInASecond = 100;
+  for (unsigned looks = 0;; std::this_thread::sleep_for(std::chrono::milliseconds{10})) {
     const std::lock_guard lock{directory().mutex};
-    std::erase_if(directory().ended_leases, [](const auto& entry) { return is_cut(entry.second); });
+    directory().forget_returned_leases();
     if (!directory().ended_leases.contains(port_id)) return;
+    if (++looks == kLooksInASecond) {
+      log(Level::kWarning, "net_ib",
+          "port {} cannot close its device while a secondary process holds it: resume or end the "
+          "one that is stopped",
+          port_id);
+    }
   }
 }
 

@@ -98,15 +98,17 @@ void introduce() {
   own_process = reply.message.process;
 }
 
-void check_leases(void*) noexcept {
-  const std::lock_guard lock{self().mutex};
-  bool any = false;
-  for (Attachment& port : self().ports) {
-    if (port.lease && is_cut(port.lease)) let_go(port);
-    any |= bool{port.lease};
-  }
+// With the lock. It goes on for as long as any lease is held.
+void watch_leases() noexcept {
+  const auto check = [](void*) {
+    const std::lock_guard lock{self().mutex};
+    self().watches_leases = false;
+    for (Attachment& port : self().ports) {
+      if (port.lease) is_cut(port.lease) ? let_go(port) : watch_leases();
+    }
+  };
   self().watches_leases =
-      any && rte_eal_alarm_set(kLeaseCheckInterval.count(), check_leases, nullptr) == 0;
+      self().watches_leases || rte_eal_alarm_set(kLeaseCheckInterval.count(), check, nullptr) == 0;
 }
 
 // Behind a gate.
@@ -131,8 +133,7 @@ void attach(std::uint16_t port_id, std::uint64_t life, hca::Access access) {
   port.lease = std::move(reply.fds[Message::kLease]);
   Alarm::set_eventfd_of_secondary(port_id, port.alarm.get());
   port.life = life;
-  self().watches_leases = self().watches_leases || rte_eal_alarm_set(kLeaseCheckInterval.count(),
-                                                                     check_leases, nullptr) == 0;
+  watch_leases();
 }
 
 // Behind its gate.
