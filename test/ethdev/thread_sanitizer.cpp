@@ -2,6 +2,7 @@
 #ifdef __SANITIZE_THREAD__
 #include <dlfcn.h>
 #include <gtest/gtest.h>
+#include <rte_alarm.h>
 #include <rte_mempool.h>
 #include <rte_service_component.h>
 #include <sanitizer/tsan_interface.h>
@@ -10,10 +11,20 @@
 #include <span>
 #include <string_view>
 
-// The simulator's memcpy() is the adapter's DMA, which doorbells and completions order. EAL frees
-// an alarm on another thread than set it, under a spinlock of its own.
-extern "C" const char* __tsan_default_suppressions() {
-  return "race:libibpmd-sim-preload.so\nrace:rte_eal_alarm_set\nrace_top:^free$\n";
+// The simulator's memcpy() is the adapter's DMA, which doorbells and completions order.
+extern "C" const char* __tsan_default_suppressions() { return "race:libibpmd-sim-preload.so\n"; }
+
+extern "C" void AnnotateIgnoreWritesBegin(const char* file, int line);
+extern "C" void AnnotateIgnoreWritesEnd(const char* file, int line);
+
+// EAL frees an alarm on another thread than allocated it, under a spinlock of its own.
+extern "C" int rte_eal_alarm_set(std::uint64_t delay, rte_eal_alarm_callback callback, void* data) {
+  const auto real =
+      reinterpret_cast<decltype(&rte_eal_alarm_set)>(dlsym(RTLD_NEXT, "rte_eal_alarm_set"));
+  AnnotateIgnoreWritesBegin(__FILE__, __LINE__);
+  const int result = real(delay, callback, data);
+  AnnotateIgnoreWritesEnd(__FILE__, __LINE__);
+  return result;
 }
 
 // A service is registered before any lcore runs it.
