@@ -9,9 +9,11 @@ rig_dep = declare_dependency(dependencies: rig_deps,
   link_with: static_library('recovery_rig', 'rig.cpp', 'traffic.cpp',
     dependencies: rig_deps, override_options: test_options))
 
-recovery_test = executable('recovery_test',
-  'allocation_faults.cpp', 'chain_test.cpp', 'fault_test.cpp', 'main.cpp',
-  'unwind_test.cpp', 'wedge_test.cpp',
+# ThreadSanitizer must have the allocator to itself.
+unwinding_sources = (get_option('b_sanitize') == 'thread' ? []
+  : ['allocation_faults.cpp', 'unwind_test.cpp'])
+recovery_test = executable('recovery_test', 'chain_test.cpp', 'fault_test.cpp', 'main.cpp',
+  'wedge_test.cpp', '../ethdev/thread_sanitizer.cpp', unwinding_sources,
   dependencies: [rig_dep, cxx.find_library('dl', required: false)],
   override_options: test_options + ['unity=on', 'unity_size=9'])
 # In parts, since these mostly wait, and so can run side by side.
@@ -20,7 +22,7 @@ foreach name, args : {
   'recovery_unwinding': ['--gtest_filter=*Unwinding*:*OutOfMemory*'],
   'recovery_mlx4': ['--hca=mlx4', '--gtest_filter=Either/*verbs_service*'],
 }
-  test(name, recovery_test, args: args,
+  test(name, recovery_test, args: args, suite: name == 'recovery' ? ['threaded'] : [],
     protocol: 'gtest', env: test_env, depends: test_needs, timeout: 900)
 endforeach
 
