@@ -11,9 +11,9 @@ struct BareLink final : Link {
   BareLink() { attach(Qpn{2}); }
 
   void attach(Qpn qpn) {
-    interface.attach({Gid::from(0xfe80ULL << 48, Guid{1}), Lid{1}, qpn, {}, Mtu::k4096}, now);
+    own = {qpn, Gid::from(0xfe80ULL << 48, Guid{1})};
+    interface.attach({own.gid, Lid{1}, qpn, {}, Mtu::k4096}, now);
     serve();
-    now += 1s;  // Its neighbours never answer, and before this packets would wait for them to.
   }
 
   void resolve_path(RequestId request, const Gid& gid) override {
@@ -48,7 +48,7 @@ struct BareLink final : Link {
     }
   }
 
-  // The neighbour announces itself, and the application sends to it.
+  // The neighbour announces itself, the application sends to it, and it answers our solicitation.
   void meet(std::uint32_t address, std::uint16_t lid, std::uint32_t qpn) {
     store_be<std::uint32_t>(&announcement[12], qpn);
     store_be<std::uint16_t>(&announcement[30], lid);
@@ -57,11 +57,17 @@ struct BareLink final : Link {
     store_be<std::uint32_t>(&frame[2], address);
     interface.on_outbound(frame, now);
     serve();
+    Bytes reply = announcement;
+    store_be<std::uint16_t>(&reply[10], 2);
+    std::ranges::copy(bytes_of(own), &reply[36]);
+    interface.on_control(reply, {Lid{lid}, false, Qpn{qpn}}, now);
+    serve();
   }
 
   Registry process;
   Interface interface { {}, *this, process };
   Instant now{1h};
+  LinkAddress own;
   std::vector<std::function<void()>> answers;
   Bytes announcement =
       cat({be16(kArp), be16(0),

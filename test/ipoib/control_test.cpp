@@ -118,6 +118,7 @@ TEST_F(Discovery, RouterAdvertisementKeepsItsOtherOptions) {
                      cat({hex("8600 0000 4000 0708"), Bytes(8), hex("0501 0000 000007fc"),
                           nd_option(1, hardware), hex("0304 40c0"), Bytes(28, 7)}));
   };
+  peer.add_address(ip("fe80::2"));
   peer.multicast(everyone6, kIp6, advertisement("fe80::2", peer.hardware()));
   subnet.run();
   const Mac router = source_of(host.frames.at(0));

@@ -548,6 +548,7 @@ TEST_F(Neighbourhood, GratuitousRequestOrReplyMovesAnAddressAtOnce) {
             arp(2, bytes_of(host.address), peer4, peer4, bytes_of(host.address)));
   EXPECT_FALSE(reaches(peer, udp(own4, peer4)));
   EXPECT_EQ(host.tx_drops[Drop::reflected], 1);
+  standby.add_address(peer4);
   standby.broadcast_arp(1, peer4, peer4);
   subnet.run(1us);
   EXPECT_TRUE(reaches(standby, udp(own4, peer4)));

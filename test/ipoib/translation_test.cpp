@@ -130,7 +130,9 @@ TEST_F(Translation, ReplyReachesASenderThatHasNoAddress) {
 
 TEST_F(Translation, SenderIntroducesItselfToANeighbourThatItOnlyOverheard) {
   Host& nameless = subnet.add_host();
+  subnet.run(2s);
   Host& reflector = subnet.add_host({"10.0.0.3/16"});
+  reflector.service_lag = 20ms;
   reflector.application = [&](const Bytes& frame) {
     reflector.transmit(source_of(frame), slice(frame, 14));
   };

@@ -382,7 +382,7 @@ void Neighbours::greet(Neighbour& neighbour) {
     return solicit(neighbour);
   }
   if (neighbour.state == State::known) enter(neighbour, State::reachable);
-  // One that we only overheard does not know us, and could not reply to our LID.
+  // One that has moved may be a new process, which does not know us.
   if (neighbour.wanted && !neighbour.introduced && !neighbour.address.is_unspecified()) {
     neighbour.introduced = true;
     solicit_({neighbour.address, route_of(neighbour)});
@@ -407,10 +407,17 @@ void Neighbours::advance(Neighbour& neighbour) {
 
 void Neighbours::send(Neighbour& neighbour, const Datagram& datagram) {
   neighbour.used = context_.now;
-  if (!datagram.own) neighbour.wanted = true;
   const bool is_first = !backlogs_.contains(neighbour.mac);
   const bool resolves = is_arp_or_nd(datagram);
   if (is_first && resolves) neighbour.introduced = true;
+  if (!datagram.own && !neighbour.wanted) {
+    neighbour.wanted = true;
+    // One that we only overheard could not reply to our LID. Data leaves by another QP than our
+    // solicitation and can overtake it, so it waits for the answer.
+    if (neighbour.peer && !neighbour.introduced && !neighbour.address.is_unspecified()) {
+      neighbour.outdated = true;
+    }
+  }
   if (neighbour.has_path()) greet(neighbour);
   // Its slots may all have been taken when it got its route.
   if (datagram.waiter && neighbour.has_route()) update_fast_path(neighbour);
