@@ -22,6 +22,9 @@ constexpr Duration kLinkPatience = 10s;
 // A longer gap between two steps means that we did not run.
 constexpr Duration kLongestStep = 5ms;
 constexpr Duration kSelfCheckTime = 1500ms;
+constexpr std::string_view kHeldByBurst =
+    "a burst call has not returned; resume or end the thread or secondary process that is stopped "
+    "in it";
 
 void close_for_good(hca::Adapter& adapter, std::uint16_t port_id) noexcept {
   if (hca::refused_destroys != 0) multiprocess::wait_until_let_go(port_id);
@@ -209,13 +212,9 @@ bool Lifecycle::has_drained() {
 
 // A burst that is resumed would write to the rings, so nothing can be destroyed under it.
 void Lifecycle::wait_for_bursts() {
-  if (run_time_ < drain_until_ || in_request_ || !recovery_.is_under_way() ||
-      recovery_.last_error().code == EBUSY) {
-    return;
+  if (run_time_ >= drain_until_ && !std::exchange(held_by_burst_, true)) {
+    log(Level::kWarning, port_.name, "cannot destroy the queues: {}", kHeldByBurst);
   }
-  attempt_failed({EBUSY,
-                  "a burst call has not returned: resume or end the thread or secondary process "
-                  "that is stopped in it"});
 }
 
 void Lifecycle::open_device() {
@@ -311,6 +310,7 @@ void Lifecycle::on_built(Result<hca::BuiltQueues> built) {
 }
 
 void Lifecycle::destroy_queues() {
+  held_by_burst_ = false;
   network_->drop_data_path(Clock::now());
   if (data_path_) {
     data_path_->retire();
@@ -437,14 +437,12 @@ std::string Lifecycle::link_down_reason() const {
   if (is_wedged()) return wedge_error().message;
   if (!started_) return "the port is stopped";
   if (held_down_) return "the application has set the link down";
+  if (held_by_burst_) return std::string{kHeldByBurst};
   if (recovery_.has_failed()) {
     const std::string& obstacle = recovery_.last_error().message;
     return "recovery has failed: " + (obstacle.empty() ? recovery_.causes().front() : obstacle);
   }
-  if (recovery_.is_under_way() && !is_running()) {
-    const std::string& obstacle = recovery_.last_error().message;
-    return "the adapter is being reset" + (obstacle.empty() ? "" : ": " + obstacle);
-  }
+  if (recovery_.is_under_way() && !is_running()) return "the adapter is being reset";
   return network_->why_not_joined(device_.status, partition_);
 }
 

@@ -122,6 +122,7 @@ class Lifecycle {
   bool open_ = false;
   hca::OpenPort device_{};
   std::optional<std::string_view> wedged_in_;
+  bool held_by_burst_ = false;
   bool adapter_has_mbufs_ = false;
   Instant last_step_{};
   Instant link_last_up_{};  // Or when the port was started.
