@@ -251,7 +251,10 @@ class KilledBurst : public testing::TestWithParam<Shape> {
         for (unsigned round = 0; round < 4; ++round) {
           const unsigned count = 12 + random() % 16;
           offer(count);
-          ASSERT_EQ(collect(sent - count + 1), count) << port.describe();
+          // The peer's service may hold its QP just now.
+          unsigned back = 0;
+          (void)eventually([&] { return (back += collect(sent - count + 1)) >= count; });
+          ASSERT_EQ(back, count) << port.describe();
         }
         EXPECT_EQ(state.rx_buffers.front()->missing(), 0);
         EXPECT_EQ(ledger().freed_twice, 0);

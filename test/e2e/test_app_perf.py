@@ -53,12 +53,14 @@ def test_an_injected_loss_of_one_percent_is_reported_as_the_simulator_counts_it(
     subnet.fault("h1", "loss", 0.01)
     before = drops(lab)
     (result,) = perf(lab, "h1", ONE, "send", *TO_TWO, "--count", 20000, "--rate", "20kpps")["results"]
-    (seen,) = receiver.finish()["results"]
+    report = receiver.finish()
+    (seen,) = report["results"]
 
     assert (seen["received"], seen["lost"]) == (result["received"], result["lost"])
     # The simulator's counts include questions, answers and ARP, of which it loses a few too.
     injected = counters(lab, "h1")["dropped_loss"]
-    overflowed = counters(lab, "h2")["dropped_no_buffer"]
+    overflowed = (counters(lab, "h2")["dropped_no_buffer"]
+                  + report["port_counters"].get("rx_ring_full", 0))
     assert drops(lab) - before >= injected and 0 <= injected + overflowed - result["lost"] <= 6
     assert 0.7 < 100 * (result["lost"] - overflowed) / 20000 < 1.3
     assert result["loss_percent"] == pytest.approx(result["lost"] / 200)

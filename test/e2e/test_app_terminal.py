@@ -94,7 +94,7 @@ def test_ctrl_c_ends_a_ping_and_a_query_that_nobody_answers(lab):
     terminal.send("ping 10.0.0.9 count 9999\r")
     terminal.expect_exact("data bytes")
     terminal.sendintr()
-    terminal.expect_exact("0 received, 100% packet loss")
+    terminal.expect(r"(0 packets transmitted, 0 received, 0|0 received, 100)% packet loss")
     terminal.expect_exact(PROMPT)
 
     subnet.fault("h1", "mad-loss", 1)

@@ -121,7 +121,9 @@ def test_a_service_lcore_polls_two_ports(hosts, module_lab):
     served.stop()
     assert all(served.xstats()[f"rx_q{queue}_packets"] for queue in range(4))
     for port in 0, 1:
-        assert served.telemetry(f"/net_ib/info,{port}")["poller"] == "service"
+        # It reads "inline" whenever the service lcore has been off the CPU for 10 ms.
+        served.wait_until(lambda: served.telemetry(f"/net_ib/info,{port}")["poller"] == "service",
+                          "the service lcore to poll")
     served.quit()
 
 

@@ -25,7 +25,11 @@ def announce(host, watcher, as_reply=False):
 
     # Again and again, because switches may not forward yet for a port that has just joined.
     watcher.port.wait_until(heard, "the announcement")
-    host.reach(watcher, "224.0.0.1")  # Behind the last of them.
+    # ARP too, so that it stays behind the last of them.
+    marker = frames.arp(host.mac, host.ip4, "10.0.0.200")
+    host.port.send(marker)
+    watcher.port.expect(lambda seen: frames.ether_type(seen) == frames.ARP
+                        and (seen[28:32], seen[38:42]) == (marker[28:32], marker[38:42]))
 
 
 def test_gratuitous_request_or_reply_moves_an_address_at_once(lab):

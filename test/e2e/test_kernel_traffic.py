@@ -3,6 +3,7 @@
 import hashlib
 import json
 import random
+import re
 import sys
 
 import pytest
@@ -28,7 +29,8 @@ def two_hosts(lab, path):
 
 def ping(host, address, count, *options):
     result = host.run("ping", "-c", count, "-A", "-w", 30, *options, address)
-    assert f" {count} received" in result.stdout and "DUP" not in result.stdout
+    # With a deadline, ping goes on sending until enough replies have come.
+    assert int(re.search(r"(\d+) received", result.stdout)[1]) >= count and "DUP" not in result.stdout
 
 
 def test_ping_iperf3_and_a_50_mb_file_cross(lab, subnet, path):

@@ -85,6 +85,7 @@ def test_linux_is_pinned_and_pinned_again_under_a_tcp_transfer(lab, linux):
     linux.sh("cd /tmp; : >more; echo 'while test -e /tmp/more; do head -c 20000 /dev/urandom; done"
              f" | tee /tmp/sent | socat -u - TCP:{OURS[4]}:5004; : >/tmp/done' >transfer; rm -f done")
     linux.start("sh /tmp/transfer")
+    wait_until((tap.folder / "got").exists, "the connection")
 
     def renewals():
         return tap.port.xstats()["rx_pins_renewed"]

@@ -85,6 +85,8 @@ def recorded(booted_guest):
     with lab.cleanup:
         # It keeps the groups alive, so that their MLIDs are the same for both.
         witness = lab.frame_port("h3", f"{BLUE},{ip_devargs(WITNESS)},group=ff02::1:ff00:2")
+        # Six announcements of each address. Whoever overheard one would have no need to ask.
+        witness.wait_counter("tx_control_packets", 12)
 
         with linux.undo:
             capture = lab.capture()

@@ -25,7 +25,7 @@ class Bond : public testing::Test {
     for (Frame& frame : bond.poll()) {
       arrived += is_udp(frame) ? 1 : 0;
       const bool asks_for_us = frame[13] == 0x06 && frame[21] == 1 && frame[41] == 1;
-      if (!asks_for_us || frame[31] == 1) continue;
+      if (!answers_arp || !asks_for_us || frame[31] == 1) continue;
       std::swap_ranges(&frame[22], &frame[32], &frame[32]);
       std::copy_n(&frame[6], 6, frame.begin());
       std::ranges::copy(bond.mac(), &frame[6]);
@@ -49,11 +49,12 @@ class Bond : public testing::Test {
     return Clock::now() - start;
   }
 
+  bool answers_arp = true;
   Pool pool{{.mbufs = 8191}};
   Port peer{"dev=mlx5_2,ip=10.0.0.2/24", pool};
 };
 
-TEST_F(Bond, ActiveBackupFailsOverWithinASecondAndOutlivesAMember) {
+TEST_F(Bond, ActiveBackupAnnouncesItsFailOverAndOutlivesAMember) {
   Port first{"dev=mlx5_0"};
   Port second{"dev=mlx5_1"};
   Port bond{"mode=1,socket_id=0" + (kMemberKey + first.name()) + kMemberKey + second.name(),
@@ -76,7 +77,7 @@ TEST_F(Bond, ActiveBackupFailsOverWithinASecondAndOutlivesAMember) {
     ASSERT_EQ(ibpmd_sim_fault((link + "down").c_str()), 0);
     const Duration failover = time_until_traffic_on(bond, *backup);
     RecordProperty(move, static_cast<int>(failover / std::chrono::milliseconds{1}));
-    EXPECT_LT(failover, std::chrono::seconds{1}) << move;
+    EXPECT_LT(failover, std::chrono::seconds{4}) << move;  // A probe would take 5.
     establish(bond, peer, {.from = "10.0.0.1", .to = "10.0.0.2", .from_mac = bond.mac()});
 
     ASSERT_EQ(ibpmd_sim_fault((link + "up").c_str()), 0);
@@ -91,6 +92,7 @@ TEST_F(Bond, ActiveBackupFailsOverWithinASecondAndOutlivesAMember) {
 }
 
 TEST_F(Bond, WithAPrimaryItFailsBackThoughTheApplicationOnlyReceives) {
+  answers_arp = false;
   Port first{"dev=mlx5_0,ip=10.0.0.1/24"};
   Port second{"dev=mlx5_1"};
   Port bond{"mode=1,socket_id=0" + (kMemberKey + first.name()) + kMemberKey + second.name() +

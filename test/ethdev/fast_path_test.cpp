@@ -96,7 +96,9 @@ bool run_observed(const std::function<void()>& body) {
     if (ioctl(listener.get(), SECCOMP_IOCTL_NOTIF_RECV, &call) != 0) continue;
     // A burst that leaves work for a control thread that dozes writes to its eventfd.
     const bool wakes_service = call.data.nr == SYS_write && call.data.args[2] == sizeof(eventfd_t);
-    if (watching && !wakes_service) ++system_calls;
+    // One that finds the service sending for its queue waits for it.
+    const bool awaits_service = call.data.nr == SYS_clock_nanosleep;
+    if (watching && !wakes_service && !awaits_service) ++system_calls;
     seccomp_notif_resp answer{call.id, 0, 0, SECCOMP_USER_NOTIF_FLAG_CONTINUE};
     ioctl(listener.get(), SECCOMP_IOCTL_NOTIF_SEND, &answer);
   }

@@ -94,7 +94,6 @@ TEST_P(Delivery, TheServiceSendsWhatWaitsInAQueueThatMakesNoMoreCalls) {
 TEST_P(Delivery, TheServiceMakesRoomInARingThatIsFullOfSentMbufs) {
   bring_up_with_roomy_peer();
   stream(udp_frames(kOutward, 2));
-  ASSERT_EQ(rte_pmd_ib_add_address(peer->id(), "10.0.0.3/24"), 0);
   std::vector<Frame> frames = udp_frames(kOutward, 500, kLongFrame, 2);
   for (const Frame& frame : udp_frames(to_host("10.0.0.3"), 100, 64, 502)) frames.push_back(frame);
   ASSERT_TRUE(eventually([&] {
@@ -102,6 +101,8 @@ TEST_P(Delivery, TheServiceMakesRoomInARingThatIsFullOfSentMbufs) {
            rte_eth_tx_descriptor_status(port->id(), 0, 511) == RTE_ETH_TX_DESC_DONE;
   }));
   EXPECT_EQ(offer(frames), 600);
+  // Only now, so that the last hundred have had to wait.
+  ASSERT_EQ(rte_pmd_ib_add_address(peer->id(), "10.0.0.3/24"), 0);
   EXPECT_TRUE(eventually([&] { return listen(), arrived.size() == 602; })) << port->describe();
   EXPECT_EQ(arrived, numbers_below(602));
 }
@@ -164,7 +165,8 @@ TEST_P(Delivery, WhatAResetOrAStopLosesIsCountedAsLostAndNotAsSent) {
     EXPECT_EQ(offer(udp_frames(kOutward, 77, kLongFrame)), 77);
     if (by_reset) {
       inject("fatal keep-link 0");
-      ASSERT_TRUE(eventually([&] { return port->xstat("tx_flushed") != 0; }));
+      ASSERT_TRUE(
+          eventually([&] { return port->xstat("tx_flushed") >= 77 && port->stats().obytes == 0; }));
     } else {
       port->stop();
     }

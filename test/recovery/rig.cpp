@@ -216,7 +216,10 @@ void Rig::TearDown() {
   (void)eventually([&] { return holdings()["threads"] <= before_["threads"]; }, 10s);
   pool.reset();
   peer_pool.reset();
-  EXPECT_EQ(holdings(), before_);
+  auto after = holdings();
+  // A thread is still listed for a moment after it has been joined, so there can be fewer now.
+  after["threads"] = std::max(after["threads"], before_["threads"]);
+  EXPECT_EQ(after, before_);
   EXPECT_EQ(process_counters().violations, violations_before_);
 }
 

@@ -47,10 +47,10 @@ TEST_P(Wedge, UnderLoadItIsReportedAndThePortRecoversByItself) {
   ASSERT_TRUE(traffic.flows());
   inject("wedge");
   ASSERT_TRUE(eventually([&] { return port->xstat("ib_mbufs_quarantined") >= kPosted; }));
+  ASSERT_TRUE(reaches(RTE_PMD_IB_STATE_WEDGED));  // It waits for the step that set that gauge.
   EXPECT_EQ(port->xstat("ib_wedged"), 1);
   EXPECT_EQ(port->xstat("ib_mbufs_held"), 0);
   EXPECT_FALSE(port->link_up());
-  EXPECT_EQ(info_of(*port).state, RTE_PMD_IB_STATE_WEDGED);
   EXPECT_STREQ(info_of(*port).link_down_reason,
                "the adapter is wedged: querying the port has not returned");
   EXPECT_EQ(rte_eth_promiscuous_enable(port->id()), 0);

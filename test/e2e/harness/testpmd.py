@@ -8,7 +8,7 @@ from .dpdk import DpdkProgram
 from .wait import DEADLINE
 
 # testpmd writes its prompt a character at a time, and other threads print whole lines meanwhile.
-OTHER_LINES = r"(?:\n|(?:Port \d+|net_ib\d*|EAL): .*\n)*"
+OTHER_LINES = r"(?:\n|(?:(?:Port \d+|net_ib\d*|EAL|port \d+/queue \d+): |  src=|  ol_flags: ).*\n)*"
 PROMPT = OTHER_LINES.join("testpmd> ")
 # Spinning lcores give way to the threads that play the hardware, which a real adapter has.
 WORKER_NICENESS = 5
