@@ -50,20 +50,24 @@ def test_the_device_is_unregistered_under_traffic_and_returns_under_udev_s_name(
     held = descriptors(guest, echo)
 
     with streaming(caller):
-        for times, fatal_first in enumerate([False, True], start=1):
+        for fatal_first in False, True:
             wait_for_more_answers(caller)
+            since = len(echo.log)
             guest.remove_adapter(fatal_first)
+            away = echo.wait_for("is away", since)
             echo.wait_link(up=False)
             assert recovery(echo)["state"] != "running"
             guest.add_adapter()
-            wait_recovered(echo, times)
+            echo.wait_for("net_ib0: recovered", away.end())
         wait_for_more_answers(caller)
     caller.reach()
     caller.exchange(50)
     assert guest.device() == name
-    assert (recovery(echo)["state"], echo.log.count("net_ib0: recovered")) == ("running", 2)
-    # The port may open the device between the fatal error and the removal, which is a third fault.
-    assert echo.xstats()["ib_resets"] in (2, 3)
+    assert recovery(echo)["state"] == "running"
+    # Between the fatal error and the removal the port may open the device, or even recover. The
+    # removal is then a third fault.
+    recoveries = echo.log.count("net_ib0: recovered")
+    assert 2 <= echo.log.count("net_ib0: recovering") == recoveries <= echo.xstats()["ib_resets"] <= 3
     assert descriptors(guest, echo) == held
 
 
