@@ -39,6 +39,8 @@ installed() {
     sed -n 's/^installed //p' | tr , '\n' | awk '{ print $1 }'
 }
 
+find_missing() { mapfile -t missing < <(comm -23 <(wanted "$job" | sort -u) <(installed | sort -u)); }
+
 # Debian's package starts a subnet manager on every InfiniBand port, at once and at each boot, and
 # that could take over a real fabric. The simulator needs only the program.
 disable_opensm_service() {
@@ -58,7 +60,7 @@ if ! command -v apt-get >/dev/null; then
   exit 0
 fi
 
-mapfile -t missing < <(comm -23 <(wanted "$job" | sort -u) <(installed | sort -u))
+find_missing
 ((${#missing[@]})) || exit 0
 has_opensm=false
 [[ " ${missing[*]} " =~ \ opensm[\ :] ]] && has_opensm=true
@@ -74,10 +76,11 @@ if ((EUID != 0)); then
   fi
 fi
 
-echo "Installing ${missing[*]}" >&2
 apt=("${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300
   -o DPkg::Options::=--force-confold)
 "${apt[@]}" update >&2 || true # One unreachable archive is harmless if another has the packages.
+find_missing                  # A new root knows of the daemons only now.
+echo "Installing ${missing[*]}" >&2
 if $has_opensm; then disable_opensm_service; fi
 if ! log=$("${apt[@]}" install -y --no-install-recommends "${missing[@]}" 2>&1 </dev/null); then
   echo "$log" >&2

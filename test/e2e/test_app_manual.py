@@ -25,7 +25,7 @@ def end_group(leader):
         os.killpg(leader, signal.SIGKILL)
 
 
-@pytest.mark.parametrize("page", filter(commands_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*filter(commands_of, PAGES)], ids=lambda page: page.name)
 def test_the_commands_of_a_page_run(lab, page):
     home = lab.folder / "home"
     home.mkdir()
