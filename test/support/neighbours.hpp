@@ -11,7 +11,7 @@
 namespace ibpmd::test {
 
 // Until this holds, frames from `address` can have the source MAC of a stranger. A sender that has
-// overheard `port` introduces itself, but does not wait for the service there to read that.
+// overheard `port` waits only 250 ms for the service there to answer its introduction.
 inline bool gets_to_know(const Port& port, const std::string& address) {
   const auto is_it = [&](const rte_pmd_ib_neighbour& neighbour) {
     std::array<char, INET6_ADDRSTRLEN> text{};

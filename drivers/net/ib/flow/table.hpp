@@ -115,7 +115,7 @@ struct alignas(64) FlowRule {
 
 // One hash table for each mask in use, so a search costs as much with many rules as with one, and a
 // rule is added without building anything anew. It is DPDK's rte_fbk_hash, from a signature to a
-// rule's number: rte_hash takes three times as long. Change it only while no QP is being polled.
+// rule's number: rte_hash takes over twice as long. Change it only while no QP is being polled.
 class FlowTable {
  public:
   static constexpr std::size_t kMostRules = 1U << 16;

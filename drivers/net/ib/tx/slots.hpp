@@ -103,7 +103,7 @@ class TxSlots {
       if (rte_mbuf* chain = vacate_oldest(copies)) {
         ++packets;
         segments += chain->nb_segs;
-        rte_pktmbuf_free_bulk(&chain, 1);  // It puts a chain's segments back together.
+        rte_pktmbuf_free_bulk(&chain, 1);  // One call to the pool for many segments.
       }
     }
     while (oldest_ != end && packets < most) {
